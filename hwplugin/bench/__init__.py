@@ -1,0 +1,1 @@
+"""Benchmarks. The kernel ones need only torch and Triton."""

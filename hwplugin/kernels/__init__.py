@@ -1,0 +1,1 @@
+"""Torch references and Triton kernels. Nothing here imports vLLM."""

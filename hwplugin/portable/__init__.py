@@ -1,0 +1,1 @@
+"""What every backend without vLLM's CUDA and Triton kernels shares."""

@@ -1,0 +1,31 @@
+"""The environment of the test process, and of the processes that it starts."""
+
+import os
+from pathlib import Path
+from types import MappingProxyType
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+HAS_NVIDIA_GPU = Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
+
+_LOCAL_ONLY = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+# vLLM keeps the real Triton without a driver only if CUDA_VISIBLE_DEVICES is set and empty.
+_INTERPRETED_TRITON = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+_AS_LAUNCHED = MappingProxyType(
+    {name: value for name, value in os.environ.items() if not name.startswith("HWPLUGIN_")}
+)
+
+
+def prepare_test_process():
+    """Run before Triton or vLLM is imported: both read these variables once."""
+    os.environ.update(_LOCAL_ONLY)
+    if not HAS_NVIDIA_GPU:
+        os.environ.update(_INTERPRETED_TRITON)
+
+
+def child_environment(**settings):
+    """What a user's shell would pass to a new process, with nothing of the interpreter set-up."""
+    return {**_AS_LAUNCHED, **_LOCAL_ONLY, **settings}

@@ -1,0 +1,55 @@
+"""Torch forms of the Triton kernels in vLLM's model runner and sampler."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from hwplugin.portable.runner_kernels import (
+    constraints,
+    gumbel,
+    inputs,
+    logprobs,
+    penalties,
+    state,
+    truncation,
+)
+from hwplugin.portable.runner_kernels.block_tables import PortableBlockTables
+from hwplugin.portable.runner_kernels.launch import TorchKernel
+from hwplugin.portable.runner_kernels.sampler import PortableSampler
+
+__all__ = ["KERNEL_OVERRIDES", "PortableBlockTables", "PortableSampler", "TorchKernel"]
+
+# vLLM names the kernel of a form `f` as `_f_kernel`.
+_FORMS_BY_VLLM_MODULE = (
+    ("buffer_utils", state.apply_write),
+    ("cp_utils", inputs.dcp_local_seq_lens),
+    ("input_batch", inputs.combine_sampled_and_draft_tokens),
+    ("input_batch", inputs.expand_idx_mapping),
+    ("input_batch", inputs.prepare_pos_seq_lens),
+    ("input_batch", inputs.prepare_prefill_inputs),
+    ("input_batch", state.get_num_sampled_and_rejected),
+    ("input_batch", state.post_update),
+    ("input_batch", state.post_update_num_computed_tokens),
+    ("metrics.logits", logprobs.num_nans),
+    ("mm.rope", inputs.prepare_rope_positions),
+    ("sample.bad_words", constraints.bad_words),
+    ("sample.gumbel", gumbel.gumbel_combine),
+    ("sample.gumbel", gumbel.gumbel_sample),
+    ("sample.gumbel", gumbel.temperature),
+    ("sample.logit_bias", constraints.bias),
+    ("sample.logprob", logprobs.fill_logprob_token_ids),
+    ("sample.logprob", logprobs.ranks),
+    ("sample.logprob", logprobs.topk_log_softmax),
+    ("sample.min_p", truncation.min_p),
+    ("sample.output", logprobs.compact_sampling_mask),
+    ("sample.penalties", penalties.bincount),
+    ("sample.penalties", penalties.penalties),
+    ("sample.prompt_logprob", logprobs.prompt_logprobs_token_ids),
+    ("structured_outputs", constraints.apply_grammar_bitmask),
+)
+
+KERNEL_OVERRIDES: Mapping[str, TorchKernel] = MappingProxyType(
+    {
+        f"vllm.v1.worker.gpu.{module}._{form.__name__}_kernel": TorchKernel(form)
+        for module, form in _FORMS_BY_VLLM_MODULE
+    }
+)

@@ -1,0 +1,100 @@
+"""The second kernel of MLA decode: it joins the pieces of requests that several workers shared.
+
+Each worker that continues a request leaves a note. The merge has one program per worker and query,
+so a request that was cut into many pieces has many programs to merge it.
+"""
+
+import triton
+import triton.language as tl
+
+from hwplugin.kernels.mla_schedule import partial_slot
+from hwplugin.kernels.mla_softmax import LN_2, NO_SCORE, normalizer
+
+# A note is (rank, pieces, request); rank 0 says that the worker continued nothing.
+NOTE_FIELDS = tl.constexpr(3)
+# Up to this many pieces, one program merges a query. Beyond it, this many divide the columns.
+FAN_OUT = tl.constexpr(8)
+
+
+@triton.jit
+def write_note(
+    notes: tl.tensor, worker: tl.tensor, rank: tl.tensor, pieces: tl.tensor, request: tl.tensor
+) -> None:
+    note = notes + worker * NOTE_FIELDS
+    tl.store(note, rank)
+    tl.store(note + 1, pieces)
+    tl.store(note + 2, request)
+
+
+@triton.jit
+def _merge_columns(
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    out: tl.tensor,
+    first_worker: tl.tensor,
+    pieces: tl.tensor,
+    first_column: tl.tensor,
+    LATENT: tl.constexpr,
+    PIECES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """Store some columns of one query's output, and return its natural LSE."""
+    query = tl.program_id(0)
+    queries = tl.num_programs(0)
+    columns = first_column + tl.arange(0, COLUMNS)
+    peak = tl.full([], NO_SCORE, tl.float32)
+    total = tl.full([], 0.0, tl.float32)
+    merged = tl.full([COLUMNS], 0.0, tl.float32)
+    for base in range(0, pieces, PIECES):
+        rank = base + tl.arange(0, PIECES)
+        present = rank < pieces
+        entry = partial_slot(first_worker + rank, rank) * queries + query
+        piece_lse = tl.load(partial_lse + entry, mask=present, other=float("-inf"))
+        piece_out = tl.load(
+            partial_out + entry[:, None] * LATENT + columns[None, :],
+            mask=present[:, None],
+            other=0.0,
+        )
+        new_peak = tl.maximum(peak, tl.max(piece_lse))
+        decay = tl.exp2(peak - new_peak)
+        weights = tl.exp2(piece_lse - new_peak)
+        total = total * decay + tl.sum(weights)
+        merged = merged * decay + tl.sum(piece_out * weights[:, None], 0)
+        peak = new_peak
+    inverse, log2_sum = normalizer(peak, total)
+    tl.store(out + columns, merged * inverse)
+    return log2_sum * LN_2
+
+
+@triton.jit
+def mla_merge_kernel(
+    notes: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    LATENT: tl.constexpr,
+) -> None:
+    """Grid: (queries of a request, workers after the first)."""
+    worker = tl.program_id(1) + 1
+    note = notes + worker * NOTE_FIELDS
+    rank = tl.load(note)
+    pieces = tl.load(note + 1)
+    request = tl.load(note + 2)
+    if (rank == 0) | (rank > tl.where(pieces > FAN_OUT, FAN_OUT, 1)):
+        return
+
+    entry = request.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+    out += entry * LATENT
+    first = worker - rank
+    if pieces > FAN_OUT:
+        WIDTH: tl.constexpr = LATENT // FAN_OUT
+        column = (rank - 1) * WIDTH
+        merged_lse = _merge_columns(
+            partial_out, partial_lse, out, first, pieces, column, LATENT, FAN_OUT * FAN_OUT, WIDTH
+        )
+    else:
+        merged_lse = _merge_columns(
+            partial_out, partial_lse, out, first, pieces, 0, LATENT, FAN_OUT, LATENT
+        )
+    tl.store(lse + entry, merged_lse, mask=rank == 1)

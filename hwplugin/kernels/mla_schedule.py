@@ -1,0 +1,115 @@
+"""How MLA decode divides a batch among a fixed number of workers, on the device.
+
+The requests are laid end to end on a line of work units: a set-up charge, then one unit per tile
+of keys. Each worker takes an equal stretch of the line. Every program works its own stretch out
+from the lengths, which costs less than one more kernel launch would.
+"""
+
+import triton
+import triton.language as tl
+
+# Loading a request's queries and storing its output take about as long as this many tiles.
+SETUP_UNITS = tl.constexpr(2)
+# Below this, writing and merging a partial result costs more than another worker saves.
+MIN_QUOTA = tl.constexpr(2)
+SCAN_WIDTH = tl.constexpr(256)
+
+
+@triton.jit
+def request_units(seq_len: tl.tensor, TILE_KEYS: tl.constexpr) -> tl.tensor:
+    # An empty request keeps one tile, so that some worker writes its zeros.
+    return SETUP_UNITS + tl.maximum((seq_len + TILE_KEYS - 1) // TILE_KEYS, 1)
+
+
+@triton.jit
+def _scan_units(
+    seq_lens: tl.tensor, base: tl.tensor, requests: tl.tensor, TILE_KEYS: tl.constexpr
+) -> tl.tensor:
+    index = base + tl.arange(0, SCAN_WIDTH)
+    lengths = tl.load(seq_lens + index, mask=index < requests, other=0)
+    return tl.where(index < requests, request_units(lengths, TILE_KEYS), 0)
+
+
+@triton.jit
+def claim_stretch(
+    seq_lens: tl.tensor,
+    requests: tl.tensor,
+    worker: tl.tensor,
+    workers: tl.tensor,
+    TILE_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Return the units per worker, this worker's first request, and where that request starts.
+
+    A worker past the end of the line gets `requests` as its first request.
+    """
+    total = 0
+    for base in range(0, requests, SCAN_WIDTH):
+        total += tl.sum(_scan_units(seq_lens, base, requests, TILE_KEYS))
+    quota = tl.maximum((total + workers - 1) // workers, MIN_QUOTA)
+
+    request = 0
+    origin = 0
+    scanned = 0
+    for base in range(0, requests, SCAN_WIDTH):
+        units = _scan_units(seq_lens, base, requests, TILE_KEYS)
+        behind = (units > 0) & (scanned + tl.cumsum(units, 0) <= worker * quota)
+        request += tl.sum(behind.to(tl.int32))
+        origin += tl.sum(tl.where(behind, units, 0))
+        scanned += tl.sum(units)
+    return quota, request, origin
+
+
+@triton.jit
+def has_request(
+    request: tl.tensor, requests: tl.tensor, origin: tl.tensor, worker: tl.tensor, quota: tl.tensor
+) -> tl.tensor:
+    """Whether the request that starts at `origin` has a tile before this worker's stretch ends."""
+    return (request < requests) & (origin + SETUP_UNITS < (worker + 1) * quota)
+
+
+@triton.jit
+def cut_piece(
+    seq_len: tl.tensor,
+    origin: tl.tensor,
+    worker: tl.tensor,
+    quota: tl.tensor,
+    TILE_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Return this worker's piece of a request.
+
+    That is its key range, its rank among the request's pieces, the number of pieces, and the
+    origin of the next request.
+    """
+    first_tile = origin + SETUP_UNITS
+    next_origin = origin + request_units(seq_len, TILE_KEYS)
+    start = tl.maximum(worker * quota - first_tile, 0) * TILE_KEYS
+    stop = tl.minimum(
+        (tl.minimum((worker + 1) * quota, next_origin) - first_tile) * TILE_KEYS, seq_len
+    )
+    first_worker = first_tile // quota
+    pieces = (next_origin - 1) // quota - first_worker + 1
+    return start, stop, worker - first_worker, pieces, next_origin
+
+
+@triton.jit
+def partial_slot(worker: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    """Only the two ends of a stretch can cut a request, so two slots per worker suffice."""
+    return 2 * worker + (rank == 0).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["requests"])
+def count_keys_kernel(
+    seq_lens: tl.tensor, requests: tl.tensor, counts: tl.tensor, TILE_KEYS: tl.constexpr
+) -> None:
+    """Walk the schedule as the attention kernel does, and store each worker's number of keys."""
+    worker = tl.program_id(0)
+    quota, request, origin = claim_stretch(
+        seq_lens, requests, worker, tl.num_programs(0), TILE_KEYS
+    )
+    keys = 0
+    while has_request(request, requests, origin, worker, quota):
+        seq_len = tl.load(seq_lens + request)
+        start, stop, _, _, origin = cut_piece(seq_len, origin, worker, quota, TILE_KEYS)
+        keys += stop - start
+        request += 1
+    tl.store(counts + worker, keys)

@@ -1,5 +1,19 @@
-"""vLLM's entry point. Importing this package loads neither torch nor vLLM."""
+"""vLLM's entry points. Importing this package loads neither torch nor vLLM."""
 
 
 def register_platform() -> str | None:
-    return None
+    """Name the platform class for this machine, or None to leave vLLM as it is."""
+    from hwplugin.startup import platform_class_path
+
+    return platform_class_path()
+
+
+def activate() -> None:
+    """Run in every vLLM process, once the platform is known."""
+    from vllm.platforms import current_platform
+
+    from hwplugin.patch import platform
+
+    # Asked of the class, because the instance logs a warning for a missing name.
+    if backend := getattr(type(current_platform), "hwplugin_backend", None):
+        platform.activate(backend)

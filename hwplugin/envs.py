@@ -1,0 +1,197 @@
+"""Every environment variable that hwplugin reads or sets. No other module touches the environment.
+
+Values are read when asked for, never at import.
+"""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from hwplugin.errors import BadInputError
+
+PREFIX = "HWPLUGIN_"
+MASK = "********"
+AUTO = "auto"
+_TRUE_WORDS = ("1", "true", "yes", "on", "y", "t")
+_FALSE_WORDS = ("0", "false", "no", "off", "n", "f")
+
+Value = TypeVar("Value", covariant=True)
+
+
+class ValueType(Protocol[Value]):
+    """How a variable's text becomes a value. `parse` raises ValueError for anything else."""
+
+    name: ClassVar[str]
+
+    @property
+    def allowed(self) -> str: ...
+
+    def parse(self, text: str) -> Value: ...
+
+
+@dataclass(frozen=True)
+class Choice:
+    choices: tuple[str, ...]
+    name: ClassVar[str] = "choice"
+
+    @property
+    def allowed(self) -> str:
+        return ", ".join(self.choices)
+
+    def parse(self, text: str) -> str:
+        if text.lower() not in self.choices:
+            raise ValueError(text)
+        return text.lower()
+
+
+class Boolean:
+    name: ClassVar[str] = "boolean"
+    allowed = "1, true, yes, on; 0, false, no, off"
+
+    def parse(self, text: str) -> bool:
+        return Choice(_TRUE_WORDS + _FALSE_WORDS).parse(text) in _TRUE_WORDS
+
+
+@dataclass(frozen=True)
+class Integer:
+    lowest: int
+    highest: int
+    name: ClassVar[str] = "integer"
+
+    @property
+    def allowed(self) -> str:
+        return f"a whole number from {self.lowest} to {self.highest}"
+
+    def parse(self, text: str) -> int:
+        number = int(text)
+        if not self.lowest <= number <= self.highest:
+            raise ValueError(text)
+        return number
+
+
+class Text:
+    """For vendors' variables, whose owners judge the value."""
+
+    name: ClassVar[str] = "text"
+    allowed = "any text"
+
+    def parse(self, text: str) -> str:
+        return text
+
+
+@dataclass(frozen=True)
+class EnvVariable(Generic[Value]):
+    name: str
+    type: ValueType[Value]
+    default: Value
+    meaning: str
+    sensitive: bool = False
+    changes_compiled_code: bool = False
+
+    @property
+    def text(self) -> str:
+        """What the environment holds, without surrounding spaces. Empty means unset."""
+        return os.environ.get(self.name, "").strip()
+
+    def get(self) -> Value:
+        if not self.text:
+            return self.default
+        try:
+            return self.type.parse(self.text)
+        except ValueError:
+            shown = MASK if self.sensitive else self.text
+            raise BadInputError(
+                f"{self.name}={shown!r} is not valid.",
+                f"Allowed: {self.type.allowed}. Unset it for the default.",
+            ) from None
+
+    def set(self, text: str) -> None:
+        """Set it for this process and for those that it starts."""
+        os.environ[self.name] = text
+
+
+BACKEND = EnvVariable(
+    "HWPLUGIN_BACKEND",
+    Choice((AUTO, "cuda", "ascend", "host", "off")),
+    default=AUTO,
+    meaning="The backend to serve with. auto tries CUDA, then Ascend, then host. "
+    "off leaves vLLM as it is.",
+    changes_compiled_code=True,
+)
+MLA_BACKEND = EnvVariable(
+    "HWPLUGIN_MLA_BACKEND",
+    Choice((AUTO, "triton", "torch", "vllm")),
+    default=AUTO,
+    meaning="The MLA decode kernel: triton is ours (interpreted on host), torch is plain torch, "
+    "vllm is vLLM's own choice (CUDA only).",
+    changes_compiled_code=True,
+)
+MLA_CHECK = EnvVariable(
+    "HWPLUGIN_MLA_CHECK",
+    Boolean(),
+    default=True,
+    meaning="Compare our MLA kernel with its reference on the device before weights load.",
+)
+HOST_THREADS = EnvVariable(
+    "HWPLUGIN_HOST_THREADS",
+    Integer(0, 1024),
+    default=0,
+    meaning="Compute threads for each host worker. "
+    "0 shares the physical cores among this machine's workers.",
+)
+OMP_NUM_THREADS = EnvVariable(
+    "OMP_NUM_THREADS",
+    Text(),
+    default="",
+    meaning="Caps each host worker's threads while HWPLUGIN_HOST_THREADS is 0.",
+)
+TRITON_INTERPRET = EnvVariable(
+    "TRITON_INTERPRET",
+    Text(),
+    default="",
+    meaning="Makes Triton interpret kernels. Set to 1 on host when HWPLUGIN_MLA_BACKEND is triton.",
+)
+VLLM_TARGET_DEVICE = EnvVariable(
+    "VLLM_TARGET_DEVICE",
+    Text(),
+    default="",
+    meaning="With the value cpu, vLLM takes its own CPU platform and loads no platform plugin.",
+)
+HF_TOKEN = EnvVariable(
+    "HF_TOKEN",
+    Text(),
+    default="",
+    meaning="The Hugging Face token that model downloads use, those of hwplugin bench included.",
+    sensitive=True,
+)
+
+env_variables: Mapping[str, EnvVariable[Any]] = MappingProxyType(
+    {value.name: value for value in list(globals().values()) if isinstance(value, EnvVariable)}
+)
+
+
+def own_variables() -> list[EnvVariable[Any]]:
+    return [variable for name, variable in env_variables.items() if name.startswith(PREFIX)]
+
+
+def validate() -> None:
+    """Raise for the first bad value, so that none surfaces later in a worker."""
+    for variable in env_variables.values():
+        variable.get()
+
+
+def unknown_name_warnings() -> list[str]:
+    """A sentence for each HWPLUGIN_* name that is set and has no effect."""
+    # The shared prefix would make every name look close to every other.
+    known = [variable.name.removeprefix(PREFIX) for variable in own_variables()]
+    warnings = []
+    for name, text in sorted(os.environ.items()):
+        if name in env_variables or not name.upper().startswith(PREFIX) or not text.strip():
+            continue
+        close = difflib.get_close_matches(name.upper().removeprefix(PREFIX), known, n=1)
+        hint = f"Did you mean {PREFIX}{close[0]}?" if close else "`hwplugin env` lists them."
+        warnings.append(f"{name} is not an hwplugin setting and is ignored. {hint}")
+    return warnings

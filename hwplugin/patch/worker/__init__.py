@@ -1,0 +1,43 @@
+"""What a worker needs before vLLM imports the worker class. CUDA needs none of it."""
+
+import pkgutil
+
+from hwplugin.detect import Backend
+from hwplugin.patch import platform
+from hwplugin.patch.registry import Registration, apply_patches
+from hwplugin.patch.worker import host_streams, portable
+
+_HOST = frozenset({Backend.HOST})
+
+PATCHES = (*host_streams.PATCHES, *portable.PATCHES)
+
+# Mappings from the name of one of vLLM's Triton kernels to its torch form.
+KERNEL_TABLES = (
+    Registration("runner kernels", "hwplugin.portable.runner_kernels.KERNEL_OVERRIDES", _HOST),
+    Registration("attention kernels", "hwplugin.portable.mla_ops.KERNEL_OVERRIDES", _HOST),
+)
+# Each is named after the vLLM class that it stands in for.
+LAYERS = (
+    Registration("UnquantizedFusedMoEMethod", "hwplugin.backends.host.moe.HostMoEMethod", _HOST),
+)
+
+
+def activate(backend: Backend) -> None:
+    """Safe to call again, as happens when one process builds a second engine."""
+    from vllm.model_executor.custom_op import CustomOp, op_registry_oot
+    from vllm.triton_utils.dispatcher import register_kernels
+
+    platform.activate(backend)
+    apply_patches(PATCHES, backend)
+    for table in KERNEL_TABLES:
+        if backend in table.backends:
+            register_kernels(
+                {
+                    kernel: form
+                    for kernel, form in pkgutil.resolve_name(table.path).items()
+                    if pkgutil.resolve_name(kernel) is not form
+                }
+            )
+    for layer in LAYERS:
+        if backend in layer.backends and layer.name not in op_registry_oot:
+            CustomOp.register_oot(pkgutil.resolve_name(layer.path), name=layer.name)

@@ -1,0 +1,73 @@
+"""Stand-ins for what vLLM only has as CUDA or Triton code, where it offers no hook."""
+
+from functools import partial
+
+from hwplugin.detect import Backend
+from hwplugin.patch.registry import ABSENT, Patch, Phase
+
+_portable_patch = partial(Patch, phase=Phase.WORKER, backends=frozenset({Backend.HOST}))
+_operator_patch = partial(
+    _portable_patch, removable_when="vLLM lets a platform supply this operator."
+)
+
+PATCHES = (
+    _portable_patch(
+        name="next-power-of-2",
+        target="vllm.triton_utils.importing:TritonPlaceholder.next_power_of_2",
+        replacement="hwplugin.portable.worker:placeholder_next_power_of_2",
+        signature=ABSENT,
+        reason="vLLM's launch wrappers call it, but its Triton placeholder lacks it.",
+        removable_when="the placeholder has it.",
+    ),
+    _portable_patch(
+        name="block-tables",
+        target="vllm.v1.worker.gpu.model_runner:BlockTables",
+        replacement="hwplugin.portable.runner_kernels:PortableBlockTables",
+        signature="(block_sizes, max_num_reqs, max_num_batched_tokens, max_num_blocks_per_group, "
+        "device, cp_size, cp_rank, cp_interleave, slot_mapping_enabled, dcp_sharded, "
+        "sliding_window_reach)",
+        reason="Its kernels take raw addresses, which torch cannot follow.",
+        removable_when="the runner builds its block tables in a method of their own.",
+    ),
+    _portable_patch(
+        name="sampler",
+        target="vllm.v1.worker.gpu.model_runner:Sampler",
+        replacement="hwplugin.portable.runner_kernels:PortableSampler",
+        signature="(vllm_config, max_num_reqs, vocab_size, device, req_states, logprobs_mode, "
+        "num_speculative_tokens, use_fp64_gumbel, enable_trace_replay, return_sampling_mask, "
+        "custom_logits_processors)",
+        reason="In torch, vLLM's sampler sorts the whole vocabulary and draws needless noise.",
+        removable_when="a platform can name its sampler class.",
+    ),
+    _operator_patch(
+        name="mla-cache-write",
+        target="vllm._custom_ops:concat_and_cache_mla",
+        replacement="hwplugin.portable.mla_ops:concat_and_cache_mla",
+        signature="(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale, skip_scale)",
+        reason="MLA layers write their cache with a CUDA operator.",
+    ),
+    _operator_patch(
+        name="mla-cache-gather",
+        target="vllm._custom_ops:gather_and_maybe_dequant_cache",
+        replacement="hwplugin.portable.mla_ops:gather_and_maybe_dequant_cache",
+        signature="(src_cache, dst, block_table, cu_seq_lens, token_to_seq, num_tokens, "
+        "kv_cache_dtype, scale, seq_starts)",
+        reason="MLA prefill reads earlier context with a CUDA operator.",
+    ),
+    _operator_patch(
+        name="moe-softmax-routing",
+        target="vllm._custom_ops:topk_softmax",
+        replacement="hwplugin.portable.moe:topk_softmax",
+        signature="(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize, "
+        "e_score_correction_bias, is_padding)",
+        reason="Softmax routing without expert groups is a CUDA operator.",
+    ),
+    _operator_patch(
+        name="moe-sigmoid-routing",
+        target="vllm._custom_ops:topk_sigmoid",
+        replacement="hwplugin.portable.moe:topk_sigmoid",
+        signature="(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize, "
+        "e_score_correction_bias, routed_scaling_factor, is_padding)",
+        reason="Sigmoid routing without expert groups is a CUDA operator.",
+    ),
+)

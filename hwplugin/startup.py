@@ -1,0 +1,45 @@
+"""Turns the detection into the platform class that vLLM loads."""
+
+import logging
+from types import MappingProxyType
+
+from hwplugin.detect import Backend, detect
+from hwplugin.errors import HwpluginError, UnsupportedError
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+PLATFORM_CLASSES = MappingProxyType(
+    {
+        Backend.CUDA: "hwplugin.backends.cuda.platform.CudaPlatform",
+        Backend.HOST: "hwplugin.backends.host.platform.HostPlatform",
+    }
+)
+
+
+def platform_class_path() -> str | None:
+    """vLLM logs what an entry point raises and carries on without the plugin.
+
+    So a refusal names a "platform" that raises when vLLM constructs it, where nothing catches it.
+    """
+    try:
+        return choose_platform()
+    except HwpluginError:
+        return f"{__name__}.{raise_refusal.__name__}"
+
+
+def raise_refusal() -> None:
+    choose_platform()
+    raise UnsupportedError("hwplugin's device detection gave two answers.", "Start again.")
+
+
+def choose_platform() -> str | None:
+    detection = detect()
+    if detection.backend is None:
+        logger.debug("hwplugin steps aside: %s.", detection.reason)
+        return None
+    if detection.backend not in PLATFORM_CLASSES:
+        raise UnsupportedError(
+            f"This release of hwplugin has no {detection.backend} backend ({detection.reason}).",
+            "Set HWPLUGIN_BACKEND=host to serve on the CPU, or off to use another plugin.",
+        )
+    return PLATFORM_CLASSES[detection.backend]

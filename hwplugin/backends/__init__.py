@@ -1,0 +1,1 @@
+"""One package for each kind of device. They never import each other."""

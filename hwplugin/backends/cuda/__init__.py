@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: vLLM's CUDA classes, changed only where we improve on them."""

@@ -1,0 +1,44 @@
+"""The platform of the CUDA backend. Importing this module needs the NVIDIA driver."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from vllm.platforms import cuda
+
+from hwplugin.common.platform import PluginPlatform
+from hwplugin.detect import Backend
+
+if TYPE_CHECKING:
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+
+class CudaPlatform(PluginPlatform, cuda.CudaPlatform):
+    """Keeps vLLM's CUDA enum, on which its quantisation, MoE and collective kernels depend."""
+
+    hwplugin_backend = Backend.CUDA
+    worker_class = "hwplugin.backends.cuda.worker.CudaWorker"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "hwplugin.backends.cuda.communicator.CudaCommunicator"
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        # Late, because most of vLLM imports the platform.
+        from hwplugin.backends.cuda.mla import choose_mla_backend
+
+        ask_vllm = partial(
+            super().get_attn_backend_cls,
+            attn_selector_config=attn_selector_config,
+            num_heads=num_heads,
+        )
+        if not attn_selector_config.use_mla:
+            return ask_vllm(selected_backend)
+        return choose_mla_backend(
+            attn_selector_config, cls.get_device_capability(), selected_backend, ask_vllm
+        )

@@ -1,0 +1,20 @@
+"""The worker of the CUDA backend."""
+
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker
+
+from hwplugin.backends.cuda.model_runner import CudaModelRunner
+from hwplugin.common.preflight import confirm_mla_kernel
+
+
+class CudaWorker(Worker):
+    def _make_model_runner(self) -> GPUModelRunner:
+        if self.vllm_config.is_mm_encoder_only:
+            return super()._make_model_runner()
+        return CudaModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        # A worker that joins a running elastic deployment would wait for its peers in vain.
+        if not load_dummy_weights:
+            confirm_mla_kernel(self.vllm_config, self.device, fallback="vllm")
+        super().load_model(load_dummy_weights=load_dummy_weights)

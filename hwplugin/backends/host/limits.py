@@ -1,0 +1,111 @@
+"""What the host backend cannot do. It refuses at start-up or with HTTP 400, never in a step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
+
+from hwplugin import envs
+from hwplugin.errors import UnsupportedError
+
+_USE_CUDA = "Serve it on the CUDA backend."
+
+
+@dataclass(frozen=True)
+class Limit:
+    feature: str
+    remedy: str
+    is_reached: Callable[[VllmConfig], object]
+
+
+def _cache_type_differs(config: VllmConfig) -> bool:
+    cache_dtype = config.cache_config.cache_dtype
+    is_plain = cache_dtype in ("float16", "bfloat16")
+    return is_plain and f"torch.{cache_dtype}" != str(config.model_config.dtype)
+
+
+LIMITS = (
+    Limit(
+        "quantised checkpoints",
+        "Use the model's bf16 or fp16 checkpoint.",
+        lambda config: config.model_config.quantization,
+    ),
+    Limit(
+        "models with Mamba or linear-attention layers",
+        _USE_CUDA,
+        lambda config: config.model_config.is_hybrid or config.model_config.is_attention_free,
+    ),
+    Limit(
+        "sparse MLA models",
+        _USE_CUDA,
+        lambda config: hasattr(config.model_config.hf_text_config, "index_topk"),
+    ),
+    Limit(
+        "encoder-decoder models", _USE_CUDA, lambda config: config.model_config.is_encoder_decoder
+    ),
+    Limit(
+        "embedding and other pooling models",
+        _USE_CUDA,
+        lambda config: config.model_config.runner_type == "pooling",
+    ),
+    Limit(
+        "speculative decoding",
+        "Remove --speculative-config.",
+        lambda config: config.speculative_config,
+    ),
+    Limit("LoRA", "Remove --enable-lora.", lambda config: config.lora_config),
+    Limit(
+        "a cache in another 16-bit type than the model's",
+        "Remove --kv-cache-dtype.",
+        _cache_type_differs,
+    ),
+    Limit(
+        "context parallelism",
+        "Remove -dcp and -pcp.",
+        lambda config: (
+            config.parallel_config.decode_context_parallel_size > 1
+            or config.parallel_config.prefill_context_parallel_size > 1
+        ),
+    ),
+    Limit(
+        "data parallelism for MoE models",
+        "Remove -dp, and use -tp with -ep.",
+        lambda config: config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe,
+    ),
+    Limit(
+        "KV transfer and offloading",
+        "Remove --kv-transfer-config and --kv-offloading-size.",
+        lambda config: config.kv_transfer_config,
+    ),
+    Limit(
+        "weight offloading",
+        "Remove --cpu-offload-gb: the weights are on the CPU already.",
+        lambda config: config.offload_config.uva.cpu_offload_gb,
+    ),
+    Limit(
+        "vLLM's own attention backends",
+        "Remove --attention-backend. HWPLUGIN_MLA_BACKEND takes auto, torch or triton here.",
+        lambda config: (
+            config.attention_config.backend
+            or (config.model_config.use_mla and envs.MLA_BACKEND.get() == "vllm")
+        ),
+    ),
+    Limit("watermarking", "Remove --watermark-config.", lambda config: config.watermark_config),
+)
+
+
+def refuse_unsupported_config(config: VllmConfig) -> None:
+    for limit in LIMITS:
+        if limit.is_reached(config):
+            raise UnsupportedError(
+                f"hwplugin's host backend does not support {limit.feature}.", limit.remedy
+            )
+
+
+def refuse_unsupported_request(inputs: Any, params: Any) -> None:
+    if inputs["type"] == "multimodal":
+        raise VLLMValidationError(
+            "hwplugin's host backend takes no images, audio or video. Send text alone."
+        )

@@ -1,0 +1,128 @@
+"""The platform of the host backend."""
+
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from hwplugin import envs
+from hwplugin.common.platform import PluginPlatform
+from hwplugin.detect import Backend
+from hwplugin.patch.platform import TORCH_ATTENTION
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+# vLLM's spelling of "the longest context that the cache holds".
+FIT_CONTEXT_TO_CACHE = -1
+
+
+class HostPlatform(PluginPlatform, Platform):
+    """Most of vLLM imports the platform, so the methods here import vLLM's modules late."""
+
+    hwplugin_backend = Backend.HOST
+    worker_class = "hwplugin.backends.host.worker.HostWorker"
+
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"  # vLLM makes a torch device from this name
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    def __init__(self) -> None:
+        # Triton reads this when it is imported, which vLLM does just after it builds the platform.
+        if envs.MLA_BACKEND.get() == "triton":
+            envs.TRITON_INTERPRET.set("1")
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled operators are all for CUDA."""
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "host"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return psutil.virtual_memory().total
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        return psutil.Process().memory_info().rss
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return torch.get_num_threads()
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """There is only one."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """vLLM has already seeded the CPU's generator."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "hwplugin.backends.host.communicator.HostCommunicator"
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from hwplugin.backends.host.limits import refuse_unsupported_config
+
+        super().check_and_update_config(vllm_config)
+        vllm_config.parallel_config.disable_custom_all_reduce = True
+        model = vllm_config.model_config
+        if model is None:
+            return
+        refuse_unsupported_config(vllm_config)
+        # Many models declare a context that the modest default cache could not hold.
+        if model.original_max_model_len is None:
+            model.original_max_model_len = FIT_CONTEXT_TO_CACHE
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from hwplugin.backends.host.limits import refuse_unsupported_request
+
+        refuse_unsupported_request(processed_inputs, params)
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        from hwplugin.backends.host.mla import choose_mla_backend
+        from hwplugin.common.selection import require
+
+        if attn_selector_config.use_mla:
+            return choose_mla_backend(attn_selector_config)
+        reason = "host runs attention in torch"
+        return require(
+            TORCH_ATTENTION, attn_selector_config, reason, "Serve it on the CUDA backend."
+        )
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:
+        from hwplugin.portable.mla_prefill import TorchMLAPrefill
+
+        return TorchMLAPrefill

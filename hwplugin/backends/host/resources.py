@@ -1,0 +1,41 @@
+"""How much of the machine's cores and memory a host worker takes."""
+
+import psutil
+import torch
+from vllm.config import VllmConfig
+from vllm.utils.cpu_resource_utils import get_available_memory
+from vllm.utils.mem_constants import GiB_bytes
+from vllm.utils.torch_utils import available_cpu_count
+
+from hwplugin import envs
+from hwplugin.errors import BadInputError
+
+MAX_DEFAULT_CACHE_BYTES = 4 * GiB_bytes
+# The rest is left to activations and to the machine's other work.
+DEFAULT_CACHE_SHARE_OF_FREE_MEMORY = 0.5
+
+
+def workers_on_this_machine(vllm_config: VllmConfig) -> int:
+    parallel = vllm_config.parallel_config
+    return parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+
+
+def compute_threads(workers: int) -> int:
+    """Call before vLLM lowers torch's thread count, which starts out at OMP_NUM_THREADS."""
+    cores = min(available_cpu_count(), psutil.cpu_count(logical=False) or 1)
+    return envs.HOST_THREADS.get() or max(1, min(torch.get_num_threads(), cores // workers))
+
+
+def cache_bytes(requested: int | None, workers: int) -> int:
+    """One worker's KV cache. By default, all of a machine's workers share one modest budget."""
+    free = get_available_memory()
+    if requested is None:
+        budget = min(MAX_DEFAULT_CACHE_BYTES, int(free * DEFAULT_CACHE_SHARE_OF_FREE_MEMORY))
+        return budget // workers
+    if requested * workers > free:
+        raise BadInputError(
+            f"--kv-cache-memory-bytes asks for {requested / GiB_bytes:.1f} GiB in each of "
+            f"{workers} worker(s), but {free / GiB_bytes:.1f} GiB of memory is free.",
+            "Lower it, or leave it out.",
+        )
+    return requested

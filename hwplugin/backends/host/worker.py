@@ -1,0 +1,46 @@
+"""The worker of the host backend."""
+
+import torch
+from vllm.logger import init_logger
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.mem_utils import format_gib
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu.warmup import warmup_kernels
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from hwplugin.backends.host import resources
+from hwplugin.backends.host.model_runner import HostModelRunner
+from hwplugin.common.preflight import confirm_mla_kernel
+from hwplugin.portable.worker import PortableWorker
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+class HostWorker(PortableWorker):
+    def init_device(self) -> None:
+        self._local_workers = resources.workers_on_this_machine(self.vllm_config)
+        self._threads = resources.compute_threads(self._local_workers)
+        self.start_on(torch.device("cpu"))
+
+    def _make_model_runner(self) -> HostModelRunner:
+        return HostModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        confirm_mla_kernel(self.vllm_config, self.device, fallback="torch")
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        # vLLM has just cut torch to one thread, as suits a worker that only feeds a GPU.
+        torch.set_num_threads(self._threads)
+        logger.info("hwplugin computes on %d thread(s).", self._threads)
+
+    def determine_available_memory(self) -> int:
+        size = resources.cache_bytes(self.cache_config.kv_cache_memory_bytes, self._local_workers)
+        logger.info("KV cache: %s GiB. --kv-cache-memory-bytes sets it.", format_gib(size))
+        return size
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        """Run real steps, so that a model which needs a CUDA kernel fails now, not in a request."""
+        with self.model_runner.small_warm_up():
+            warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        freeze_gc_heap()
+        return CompilationTimes(language_model=0.0, encoder=0.0)

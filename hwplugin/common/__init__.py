@@ -1,0 +1,1 @@
+"""vLLM-facing code that all backends share."""

@@ -1,0 +1,86 @@
+"""The MLA attention backend with its decode in plain torch, for any device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonMetadata,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from hwplugin.common.mla import DecodeQuery, PluginMLABackend, PluginMLAImpl
+from hwplugin.kernels.paged_attention import Tile, paged_mla_decode, plan_tiles
+from hwplugin.patch.platform import TORCH_MLA
+
+
+@dataclass
+class TorchMLAMetadata(MLACommonMetadata):
+    tiles: Sequence[Tile] = ()
+
+
+class TorchMLAImpl(PluginMLAImpl):
+    def forward_mqa(
+        self,
+        q: DecodeQuery,
+        kv_c_and_k_pe_cache: torch.Tensor,
+        attn_metadata: TorchMLAMetadata,
+        layer: AttentionLayer,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return paged_mla_decode(
+            torch.cat(q, dim=-1) if isinstance(q, tuple) else q,
+            kv_c_and_k_pe_cache.view(-1, self.head_size),
+            attn_metadata.tiles,
+            self.scale,
+            self.kv_lora_rank,
+            self.cache_scale(layer),
+        )
+
+
+class TorchMLAMetadataBuilder(MLACommonMetadataBuilder):
+    query_len_support: ClassVar[QueryLenSupport] = QueryLenSupport.UNIFORM
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs, metadata_cls=TorchMLAMetadata)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> TorchMLAMetadata:
+        metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        if metadata.decode is not None:
+            on_host = common_attn_metadata
+            metadata.tiles = plan_tiles(
+                on_host.query_start_loc_cpu[: metadata.num_decodes + 1].tolist(),
+                on_host.seq_lens_cpu_upper_bound.tolist(),
+                metadata.decode.seq_lens,
+                metadata.decode.block_table,
+                self.page_size,
+                torch.float32,
+            )
+        return metadata
+
+
+class TorchMLABackend(PluginMLABackend):
+    @staticmethod
+    def get_name() -> str:
+        return TORCH_MLA.name
+
+    @staticmethod
+    def get_impl_cls() -> type[TorchMLAImpl]:
+        return TorchMLAImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[TorchMLAMetadataBuilder]:
+        return TorchMLAMetadataBuilder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """Slots must lie evenly spaced within a layer, to be gathered as rows."""
+        return (KVCacheLayout.LBNHC, KVCacheLayout.LBHNC)

@@ -1,0 +1,38 @@
+"""What every backend's platform does, mixed in ahead of vLLM's platform class."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from vllm.logger import init_logger
+
+from hwplugin import envs
+from hwplugin.detect import Backend, detect
+from hwplugin.patch import worker as worker_patches
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+class PluginPlatform:
+    hwplugin_backend: ClassVar[Backend]
+    worker_class: ClassVar[str]
+
+    # vLLM copies these to workers that Ray starts.
+    additional_env_vars: ClassVar[list[str]] = [variable.name for variable in envs.own_variables()]
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = cls.worker_class
+            logger.info_once(
+                "hwplugin uses its %s backend: %s.", cls.hwplugin_backend, detect().reason
+            )
+            for warning in envs.unknown_name_warnings():
+                logger.warning_once("%s", warning)
+        super().check_and_update_config(vllm_config)  # type: ignore[misc]
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """The first hook that vLLM calls in a worker, whether it was forked or spawned."""
+        worker_patches.activate(cls.hwplugin_backend)

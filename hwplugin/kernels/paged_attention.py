@@ -1,0 +1,271 @@
+"""Attention in plain torch, over a paged cache or over packed sequences, with no host sync.
+
+Shapes come from lengths that the host already knows. Masks come from the device's lengths, so
+the host's may be upper bounds.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+# Long prompts are cut into runs of queries. Each run skips the keys after it, and its mask and
+# scores stay small.
+MAX_TILE_QUERIES = 256
+# Requests share a tile while it gathers at most this many keys, padding included.
+MAX_TILE_KEYS = 16384
+# Gathering this many keys of padding costs about as much as launching one more tile.
+MAX_TILE_PADDING = 512
+MAX_SCORE_ELEMENTS = 1 << 25
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Equally long runs of queries from several requests, attended as one dense batch."""
+
+    rows: torch.Tensor | slice  # the queries' places in the batch, request by request
+    slots: torch.Tensor  # [requests, keys], places in the cache
+    bias: torch.Tensor  # [requests, 1, queries, keys], 0 where visible and -inf elsewhere
+
+
+@dataclass(frozen=True)
+class _Run:
+    request: int
+    first_row: int
+    queries: int
+    later_queries: int  # of the same request
+    keys: int  # an upper bound
+
+
+def plan_tiles(
+    query_starts: Sequence[int],
+    max_seq_lens: Sequence[int],
+    seq_lens: torch.Tensor,
+    block_table: torch.Tensor,
+    page_size: int,
+    dtype: torch.dtype,
+    window: int | None = None,
+) -> list[Tile]:
+    """Plan one step of causal attention, once for all layers that share the block table.
+
+    A request's queries are its last tokens. Each sees `window` keys at most, its own included.
+    """
+    runs = sorted(
+        _runs(query_starts, max_seq_lens, window), key=lambda run: (run.queries, -run.keys)
+    )
+    return [
+        _build_tile(group, seq_lens, block_table, page_size, dtype, window)
+        for group in _group_runs(runs)
+    ]
+
+
+def _runs(
+    query_starts: Sequence[int], max_seq_lens: Sequence[int], window: int | None
+) -> Iterator[_Run]:
+    for request, (start, end) in enumerate(itertools.pairwise(query_starts)):
+        for first_row in range(start, end, MAX_TILE_QUERIES):
+            queries = min(MAX_TILE_QUERIES, end - first_row)
+            later_queries = end - first_row - queries
+            keys = max(1, max_seq_lens[request] - later_queries)
+            if window is not None:
+                keys = min(keys, window + queries - 1)
+            yield _Run(request, first_row, queries, later_queries, keys)
+
+
+def _group_runs(runs: Sequence[_Run]) -> Iterator[list[_Run]]:
+    """Group runs that come longest first, so that a short request never pays for a long one."""
+    group: list[_Run] = []
+    padding = 0
+    for run in runs:
+        if group:
+            padding += (group[0].keys - run.keys) * run.queries
+            too_many_keys = group[0].keys * (len(group) + 1) > MAX_TILE_KEYS
+            if run.queries != group[0].queries or padding > MAX_TILE_PADDING or too_many_keys:
+                yield group
+                group, padding = [], 0
+        group.append(run)
+    if group:
+        yield group
+
+
+def _build_tile(
+    runs: Sequence[_Run],
+    seq_lens: torch.Tensor,
+    block_table: torch.Tensor,
+    page_size: int,
+    dtype: torch.dtype,
+    window: int | None,
+) -> Tile:
+    device = seq_lens.device
+    queries, keys = runs[0].queries, runs[0].keys
+    table = torch.tensor([(run.request, run.first_row, run.later_queries) for run in runs])
+    requests, first_rows, later_queries = table.to(device, non_blocking=True).T.unsqueeze(2)
+
+    # Take the last `keys` positions that the run can see. Those before the first visible one
+    # repeat it, so no slot is read that another request wrote and that might hold NaN.
+    end = seq_lens[requests] - later_queries
+    key_positions = end + torch.arange(-keys, 0, device=device)
+    query_positions = end + torch.arange(-queries, 0, device=device)
+    positions = key_positions.clamp(min=0)
+    if window is not None:
+        positions = positions.maximum(query_positions[:, :1] - window + 1)
+    pages = block_table[requests, positions // page_size].long()
+
+    distance = query_positions[:, None, :, None] - key_positions[:, None, None, :]
+    hidden = (distance < 0) | (key_positions < 0)[:, None, None, :]
+    if window is not None:
+        hidden |= distance >= window
+    rows: torch.Tensor | slice = slice(runs[0].first_row, runs[0].first_row + queries)
+    if len(runs) > 1:
+        rows = (first_rows + torch.arange(queries, device=device)).flatten()
+    return Tile(
+        rows=rows,
+        slots=pages * page_size + positions % page_size,
+        bias=torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf),
+    )
+
+
+def write_slots(cache_rows: torch.Tensor, slots: torch.Tensor, values: torch.Tensor) -> None:
+    """Store a row for each slot. Padding (slot -1) lands in slot 0, in vLLM's null page."""
+    cache_rows.index_copy_(0, slots.clamp(min=0), values[: slots.shape[0]])
+
+
+def gather_slots(cache_rows: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    return cache_rows.index_select(0, slots.flatten()).unflatten(0, slots.shape)
+
+
+def paged_attention(
+    query: torch.Tensor,
+    cache_rows: torch.Tensor,
+    tiles: Sequence[Tile],
+    scale: float,
+    output: torch.Tensor,
+    soft_cap: float | None = None,
+) -> None:
+    """Grouped-query attention into `output`.
+
+    query and output are [tokens, heads, dim]. cache_rows is [slots, kv heads, key + value].
+    """
+    _, heads, key_dim = query.shape
+    kv_heads = cache_rows.shape[1]
+    for tile in tiles:
+        requests, _, queries, _ = tile.bias.shape
+        gathered = gather_slots(cache_rows, tile.slots).transpose(1, 2)
+        key, value = gathered[..., :key_dim], gathered[..., key_dim:]
+        if queries == 1:
+            # Heads that share a key act as its queries: one matrix product, not one a head.
+            q = query[tile.rows].view(requests, kv_heads, heads // kv_heads, key_dim)
+            attended = _attend_grouped(q, key, value, tile.bias, scale, soft_cap)
+        else:
+            q = query[tile.rows].view(requests, queries, heads, key_dim).transpose(1, 2)
+            attended = _attend_grouped(q, key, value, tile.bias, scale, soft_cap).transpose(1, 2)
+        output[tile.rows] = attended.reshape(requests * queries, heads, -1)
+
+
+def _attend_grouped(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bias: torch.Tensor,
+    scale: float,
+    soft_cap: float | None,
+) -> torch.Tensor:
+    if not soft_cap:
+        return functional.scaled_dot_product_attention(
+            query, key, value, bias, scale=scale, enable_gqa=True
+        )
+    grouped = query.unflatten(1, (key.shape[1], -1)).float()
+    scores = grouped @ key[:, :, None].float().mT * (scale / soft_cap)
+    weights = (scores.tanh() * soft_cap + bias[:, :, None]).softmax(-1)
+    return (weights @ value[:, :, None].float()).flatten(1, 2).to(query.dtype)
+
+
+def _softmax_with_lse(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A row with no visible key gets zero weights and an LSE of -inf."""
+    lse = scores.logsumexp(-1, keepdim=True)
+    weights = (scores - lse.clamp(min=torch.finfo(scores.dtype).min)).exp()
+    return weights, lse.squeeze(-1)
+
+
+def paged_mla_decode(
+    query: torch.Tensor,
+    cache_rows: torch.Tensor,
+    tiles: Sequence[Tile],
+    scale: float,
+    latent_dim: int,
+    cache_scale: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Absorbed MLA: every head attends to the same cached row, whose start is also the value.
+
+    query is [rows, heads, latent + rope] and cache_rows is [slots, latent + rope].
+    Returns the output [rows, heads, latent] and its float32 LSE [rows, heads].
+    """
+    rows, heads, _ = query.shape
+    output = query.new_zeros(rows, heads, latent_dim)
+    lse = query.new_full((rows, heads), -torch.inf, dtype=torch.float32)
+    for tile in tiles:
+        requests, _, queries, _ = tile.bias.shape
+        cached = gather_slots(cache_rows, tile.slots).float()
+        if cache_scale is not None:
+            cached = cached * cache_scale
+        # An empty request has no slot of its own to repeat, and what it read may be NaN.
+        cached = cached.masked_fill_(tile.bias[:, :, -1].mT != 0, 0)
+        scores = query[tile.rows].reshape(requests, queries * heads, -1).float() @ cached.mT
+        scores = scores.unflatten(1, (queries, heads)) * scale + tile.bias.transpose(1, 2)
+        weights, tile_lse = _softmax_with_lse(scores)
+        attended = weights.flatten(1, 2) @ cached[..., :latent_dim]
+        output[tile.rows] = attended.view(-1, heads, latent_dim).to(output.dtype)
+        lse[tile.rows] = tile_lse.flatten(0, 1)
+    return output, lse
+
+
+def packed_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    query_lens: Sequence[int],
+    key_lens: Sequence[int],
+    scale: float,
+    causal: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Attention over sequences that lie end to end, all as [tokens, heads, dim].
+
+    Returns the output and its float32 LSE [heads, tokens]. Causal sequences have a key for
+    each query.
+    """
+    tokens, heads, _ = query.shape
+    output = query.new_zeros(tokens, heads, value.shape[-1])
+    lse = query.new_full((heads, tokens), -torch.inf, dtype=torch.float32)
+    query_spans = itertools.pairwise(itertools.accumulate(query_lens, initial=0))
+    key_spans = itertools.pairwise(itertools.accumulate(key_lens, initial=0))
+    for (start, end), (key_start, key_end) in zip(query_spans, key_spans, strict=True):
+        if key_start == key_end:
+            continue
+        keys, values = (x[key_start:key_end].transpose(0, 1).float() for x in (key, value))
+        step = max(1, min(MAX_TILE_QUERIES, MAX_SCORE_ELEMENTS // (heads * keys.shape[1])))
+        for first in range(start, end, step):
+            rows = slice(first, min(first + step, end))
+            seen = rows.stop - start if causal else keys.shape[1]
+            scores = query[rows].transpose(0, 1).float() @ keys[:, :seen].mT * scale
+            if causal:
+                later = scores.new_ones(scores.shape[1:], dtype=torch.bool).triu(first - start + 1)
+                scores.masked_fill_(later, -torch.inf)
+            weights, lse[:, rows] = _softmax_with_lse(scores)
+            output[rows] = (weights @ values[:, :seen]).transpose(0, 1)
+    return output, lse
+
+
+def merge_by_lse(
+    outputs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Merge attention over disjoint keys: outputs [tokens, heads, dim], LSEs [heads, tokens].
+
+    A part whose LSE is infinite is empty, and may hold anything.
+    """
+    stacked = torch.stack(list(lses), dim=-1).float()
+    weights, lse = _softmax_with_lse(stacked.masked_fill(stacked.isinf(), -torch.inf))
+    weights = weights.transpose(0, 1)[:, :, None]
+    parts = torch.stack(list(outputs), dim=-1)
+    return torch.where(weights == 0, 0, parts * weights).sum(-1), lse

@@ -1,0 +1,37 @@
+"""vLLM's worker without its need for Triton and for CUDA's memory pools."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from vllm.platforms import current_platform
+from vllm.utils.math_utils import next_power_of_2
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+
+
+def placeholder_next_power_of_2(placeholder: Any, number: int) -> int:
+    return next_power_of_2(number)
+
+
+class PortableWorker(Worker):
+    def _validate_triton(self) -> None:
+        """The runner's Triton kernels all have torch forms here."""
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def start_on(self, device: torch.device) -> None:
+        """Join the other ranks and build the model runner. `init_device` ends with this."""
+        self.device = device
+        # A few of vLLM's helpers are compiled on first use, which would stall a request.
+        torch.compiler.set_stance("force_eager")
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()

@@ -1,10 +1,20 @@
-"""Torch forms of the Triton kernels in vLLM's model runner and sampler."""
+"""Torch forms of the Triton kernels in vLLM's model runner and sampler.
+
+`KERNEL_OVERRIDES` is for vLLM's `register_kernels`. The classes do what that hook cannot, and each
+replaces a name in a module under `vllm.v1.worker.gpu`. Importing this package patches nothing.
+
+- `model_runner.BlockTables`, `model_runner.KVBlockZeroer` and
+  `model_states.default.PromptEmbedsState`: their kernels take raw addresses.
+- `model_runner.Sampler`: its top-k and top-p sort the whole vocabulary without Triton, and fail in
+  Triton's interpreter; and only the host knows, without a sync, that a batch is all greedy.
+"""
 
 from collections.abc import Mapping
 from types import MappingProxyType
 
 from hwplugin.portable.runner_kernels import (
     constraints,
+    forcing,
     gumbel,
     inputs,
     logprobs,
@@ -13,10 +23,19 @@ from hwplugin.portable.runner_kernels import (
     truncation,
 )
 from hwplugin.portable.runner_kernels.block_tables import PortableBlockTables
+from hwplugin.portable.runner_kernels.kv_zeroing import PortableKVBlockZeroer
 from hwplugin.portable.runner_kernels.launch import TorchKernel
+from hwplugin.portable.runner_kernels.prompt_embeds import PortablePromptEmbedsState
 from hwplugin.portable.runner_kernels.sampler import PortableSampler
 
-__all__ = ["KERNEL_OVERRIDES", "PortableBlockTables", "PortableSampler", "TorchKernel"]
+__all__ = [
+    "KERNEL_OVERRIDES",
+    "PortableBlockTables",
+    "PortableKVBlockZeroer",
+    "PortablePromptEmbedsState",
+    "PortableSampler",
+    "TorchKernel",
+]
 
 # vLLM names the kernel of a form `f` as `_f_kernel`.
 _FORMS_BY_VLLM_MODULE = (
@@ -44,6 +63,9 @@ _FORMS_BY_VLLM_MODULE = (
     ("sample.penalties", penalties.bincount),
     ("sample.penalties", penalties.penalties),
     ("sample.prompt_logprob", logprobs.prompt_logprobs_token_ids),
+    ("sample.thinking_budget", forcing.thinking_budget),
+    ("sample.thinking_budget", forcing.update_committed_marker_cache),
+    ("sample.trace_replay", forcing.trace_replay),
     ("structured_outputs", constraints.apply_grammar_bitmask),
 )
 

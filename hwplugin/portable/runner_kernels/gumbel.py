@@ -84,9 +84,9 @@ def gumbel_sample(
 
     if logits_cache_ptr is not None:
         mapping = logits_cache_row_mapping_ptr
-        rows = torch.where(is_real, states if mapping is None else mapping[states], -1)
+        slots = torch.where(is_real, states if mapping is None else mapping[states], -1)
         source = logits if logits_cache_source_ptr is None else logits_cache_source_ptr
-        _cache_logits(logits_cache_ptr, rows, logits_cache_col_ptr, source)
+        _cache_logits(logits_cache_ptr, slots, logits_cache_col_ptr, source)
         seeds = seeds ^ (logits_cache_col_ptr.long() * 2**32)
 
     winners, noisy = local_argmax_ptr[:, 0], temperatures != 0
@@ -99,7 +99,18 @@ def gumbel_sample(
     drawn = shortcuts.covering_index(noisy)
     if isinstance(drawn, Tensor):
         winners.copy_(shortcuts.row_argmax(logits))
-    winners[drawn] = _draw(logits[drawn], seeds[drawn], positions[drawn], noisy[drawn], USE_FP64)
+        logits, seeds, positions, noisy = (
+            logits[drawn],
+            seeds[drawn],
+            positions[drawn],
+            noisy[drawn],
+        )
+    winners[drawn] = torch.cat(
+        [
+            _draw(logits[rows], seeds[rows], positions[rows], noisy[rows], USE_FP64)
+            for rows in shortcuts.row_chunks(logits)
+        ]
+    )
 
 
 def gumbel_combine(

@@ -55,9 +55,12 @@ def gumbel_noise_fp32(seeds: Tensor, positions: Tensor, tokens: Tensor) -> Tenso
     # (word + 0.5) / 2^32, from halves that convert exactly.
     high_half = _shift_right(words, 16).float()
     uniform = words.bitwise_and_(0xFFFF).float().add_(0.5).add_(high_half, alpha=2.0**16)
-    # The noise is largest for draws near 0, where float32 is finest.
-    negated = uniform.mul_(-(2.0**-32)).clamp_(min=2.0**-24 - 1)
-    return negated.log1p_().neg_().log_().neg_()
+    uniform.mul_(2.0**-32).clamp_(max=1 - 2.0**-24)
+    # The winners are draws near 0, which 1 - uniform rounds away. Adding back the rounding error
+    # gives log1p's precision at a fraction of its cost.
+    complement = 1 - uniform
+    rounding_error = uniform.add_(torch.sub(complement, 1, out=high_half)).div_(complement)
+    return rounding_error.sub_(complement.log_()).log_().neg_()
 
 
 def gumbel_noise_fp64(seeds: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:

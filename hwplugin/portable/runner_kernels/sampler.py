@@ -1,15 +1,63 @@
-"""vLLM's sampler, with the last stage chosen from the sampling state that it keeps on the host."""
+"""vLLM's sampler, sized by the request state that it keeps on the host but no kernel is given."""
+
+import copy
+from typing import Any
 
 import numpy as np
 from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.sampling_params import SamplingParams
+from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState, apply_thinking_budget
 
 from hwplugin.portable.runner_kernels import shortcuts
 from hwplugin.portable.runner_kernels.truncation import apply_top_k_top_p
 
 
+class _BoundedThinkingBudget(ThinkingBudgetState):
+    """Scans for reasoning markers up to the batch's longest request, not the model's limit."""
+
+    def apply(self, logits: Tensor, ctx: LogitsContext) -> None:
+        if not (self.enabled and self.use_thinking_budget[ctx.idx_mapping_np].any()):
+            return
+        requests = self.req_states
+        longest_prefill = requests.prefill_len.np[ctx.idx_mapping_np].max()
+        longest = max(longest_prefill, ctx.seq_lens_upper_bound_np.max())
+        apply_thinking_budget(
+            logits,
+            ctx.idx_mapping,
+            ctx.expanded_idx_mapping,
+            self.thinking_token_budget.gpu,
+            requests.all_token_ids.gpu[:, :longest],
+            requests.total_len.gpu,
+            ctx.input_ids,
+            ctx.expanded_local_pos,
+            self.cached_last_start,
+            self.cached_last_end,
+            self.cached_scan_pos,
+            self.reasoning_start_token_ids,
+            self.natural_reasoning_end_token_ids,
+            self.reasoning_end_token_ids,
+        )
+
+
 class PortableSampler(Sampler):
     """Draws no noise for an all-greedy batch, and sorts no more logits than top-k can keep."""
+
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        super().__init__(vllm_config, *args, **kwargs)
+        self.thinking_budget_state = _BoundedThinkingBudget(
+            self.req_states, vllm_config.reasoning_config
+        )
+
+    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
+        seed = sampling_params.seed
+        if seed is not None and not -(2**63) <= seed < 2**63:
+            # Seeds are stored as int64, and `n` adds to a seed after the server has checked it.
+            sampling_params = copy.copy(sampling_params)
+            sampling_params.seed = (seed + 2**63) % 2**64 - 2**63
+        super().add_request(req_idx, sampling_params)
 
     def _sample_random(
         self,

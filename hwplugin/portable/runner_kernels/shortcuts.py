@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# Few enough logits that a chain of elementwise ops stays in the CPU's cache.
+_CHUNK_ELEMENTS = 400_000
+
 
 def is_readable(tensor: Tensor) -> bool:
     return tensor.is_cpu
@@ -29,6 +32,14 @@ def covering_index(mask: Tensor) -> Tensor | slice:
     if is_readable(mask) and 2 * int(mask.count_nonzero()) <= len(mask):
         return mask.nonzero().squeeze(1)
     return slice(None)
+
+
+def row_chunks(scores: Tensor) -> list[slice]:
+    """The rows in groups to work through in turn; on an accelerator, one group."""
+    if not is_readable(scores):
+        return [slice(None)]
+    size = max(1, _CHUNK_ELEMENTS // scores.shape[1])
+    return [slice(first, first + size) for first in range(0, len(scores), size)]
 
 
 def row_argmax(scores: Tensor) -> Tensor:

@@ -30,6 +30,12 @@ def apply_top_k_top_p(
     num_rows, vocab_size = logits.shape
     if top_k is None:
         top_k = torch.full((num_rows,), vocab_size, dtype=torch.int32, device=logits.device)
+    for rows in shortcuts.row_chunks(logits):
+        _truncate(logits[rows], top_k[rows], None if top_p is None else top_p[rows], max_kept)
+
+
+def _truncate(logits: Tensor, top_k: Tensor, top_p: Tensor | None, max_kept: int) -> None:
+    vocab_size = logits.shape[1]
     best = shortcuts.largest_values(logits, min(max_kept, vocab_size))
     num_kept = top_k.unsqueeze(1)
 
@@ -44,6 +50,7 @@ def apply_top_k_top_p(
     floors = torch.where(num_kept < vocab_size, last_kept, -torch.inf)
     logits.masked_fill_(logits < floors, -torch.inf)
 
+    # Nothing equals NaN, so masked tokens never count as ties.
     is_tied = logits == torch.where(floors == -torch.inf, torch.nan, floors)
     tied = shortcuts.covering_index(is_tied.amax(dim=0))
     places_left = num_kept - (best > floors).sum(dim=1, keepdim=True, dtype=torch.int32)

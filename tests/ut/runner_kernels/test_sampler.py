@@ -182,7 +182,7 @@ def test_a_seeded_request_samples_the_same_in_any_batch():
     kinds = [{}, {"top_k": 20}, {"top_p": 0.8}, {"temperature": 0}, {"min_p": 0.5}] * 3
     requests = [SamplingParams(seed=seed, **fields) for seed, fields in enumerate(kinds)]
     # Enough logits for the CPU to work through them in several chunks.
-    logits = Draws(0).logits(len(requests), 80_000) / 6
+    logits = Draws(0).logits(len(requests), 100_000) / 6
     alone = [sample([params], logits[[row]]).tokens.item() for row, params in enumerate(requests)]
     assert sample(requests, logits).tokens.tolist() == alone
     assert sample(requests[::-1], logits.flip(0)).tokens.tolist() == alone[::-1]
@@ -222,7 +222,7 @@ def hostile_requests():
         ),
         SamplingParams(seed=0, logprob_token_ids=most[:128], thinking_token_budget=2**40),
         # vLLM checks bad words against the tokenizer, which can be larger than the model.
-        with_bad_words([[VOCAB], [VOCAB + 9, 1]], seed=0),
+        with_bad_words([[VOCAB], [VOCAB + 9], [VOCAB + 9, 1]], seed=0),
         with_bad_words([most[start : start + 8] for start in range(0, 1024, 8)], seed=0),
         with_bad_words([most], seed=0),
     ]

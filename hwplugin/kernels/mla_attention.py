@@ -4,85 +4,112 @@ import triton
 import triton.language as tl
 
 from hwplugin.kernels.mla_merge import write_note
-from hwplugin.kernels.mla_schedule import claim_stretch, cut_piece, has_request, partial_slot
+from hwplugin.kernels.mla_schedule import claim_stretch, cut_piece, partial_slot
 from hwplugin.kernels.mla_softmax import (
-    E4M3_REBIAS,
     LN_2,
     LOG2_E,
-    NO_SCORE,
-    load_keys,
+    absorb_tile,
+    load_cache_scale,
+    load_queries,
     normalizer,
-    power_of_two_below,
+    start_softmax,
 )
+
+# Page sizes are multiples of this, so an aligned run of this many keys lies within one page.
+RUN_KEYS = tl.constexpr(16)
 
 
 @triton.jit
-def _load_queries(starts: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :], mask=real[:, None], other=0.0)
+def _look_up_pages(
+    table_row: tl.tensor,
+    base: tl.tensor,
+    stop: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+) -> tl.tuple:
+    """The page of each run in a tile. As scalars, they keep the address arithmetic short."""
+    pages: tl.tuple = ()
+    for offset in tl.static_range(0, TILE_KEYS, RUN_KEYS):
+        page = tl.load(table_row + (base + offset) // PAGE_SIZE, mask=base + offset < stop, other=0)
+        pages += (page,)
+    return pages
+
+
+@triton.jit
+def _slot_offsets(
+    pages: tl.tuple,
+    base: tl.tensor,
+    page_stride: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+) -> tl.tensor:
+    key = tl.arange(0, TILE_KEYS)
+    page = tl.full([TILE_KEYS], 0, tl.int32)
+    run_start = tl.full([TILE_KEYS], 0, tl.int32)
+    for run in tl.static_range(TILE_KEYS // RUN_KEYS):
+        inside = key // RUN_KEYS == run
+        page = tl.where(inside, pages[run], page)
+        run_start = tl.where(inside, (base + run * RUN_KEYS) % PAGE_SIZE, run_start)
+    run_offset = page.to(tl.int64) * page_stride + run_start.to(tl.int64) * TOKEN_STRIDE
+    return run_offset + (key % RUN_KEYS).to(tl.int64) * TOKEN_STRIDE
 
 
 @triton.jit
 def _attend(
-    latent_starts: tl.tensor,
-    rope_starts: tl.tensor,
-    real: tl.tensor,
-    visible: tl.tensor,
+    queries: tl.tuple,
     score_scale: tl.tensor,
+    limit: tl.tensor,
     cache: tl.tensor,
     page_stride: tl.tensor,
-    token_stride: tl.tensor,
-    pages: tl.tensor,
+    table_row: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
-    LATENT: tl.constexpr,
-    ROPE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
+    STRIPS: tl.constexpr,
     STAGES: tl.constexpr,
-    DOT: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    q_latent = _load_queries(latent_starts, real, LATENT)
-    if ROPE > 0:
-        q_rope = _load_queries(rope_starts, real, ROPE)
-    score_scales = tl.full([TILE_QUERIES], 1.0, tl.float32) * score_scale
-    if q_latent.dtype != DOT:
-        magnitude = tl.max(tl.abs(q_latent.to(tl.float32)), 1)
-        if ROPE > 0:
-            magnitude = tl.maximum(magnitude, tl.max(tl.abs(q_rope.to(tl.float32)), 1))
-        unit = power_of_two_below(magnitude)
-        score_scales *= unit
-        q_latent = (q_latent * (1.0 / unit)[:, None]).to(DOT)
-        if ROPE > 0:
-            q_rope = (q_rope * (1.0 / unit)[:, None]).to(DOT)
-
-    peak = tl.full([TILE_QUERIES], NO_SCORE, tl.float32)
-    total = tl.full([TILE_QUERIES], 0.0, tl.float32)
-    weighted = tl.full([TILE_QUERIES, LATENT], 0.0, tl.float32)
+) -> tl.tuple:
+    """Attend to the keys from `start` to `stop`; each query sees those before its `limit`."""
+    peak, total, weighted = start_softmax(queries, TILE_KEYS, STRIPS)
+    pages = _look_up_pages(table_row, start, stop, PAGE_SIZE, TILE_KEYS)
     for base in tl.range(start, stop, TILE_KEYS, num_stages=STAGES):
-        position = base + tl.arange(0, TILE_KEYS)
-        present = position < stop
-        page = tl.load(pages + position // PAGE_SIZE, mask=present, other=0)
-        slots = (
-            cache
-            + page.to(tl.int64) * page_stride
-            + (position % PAGE_SIZE).to(tl.int64) * token_stride
+        slots = cache + _slot_offsets(pages, base, page_stride, TOKEN_STRIDE, PAGE_SIZE, TILE_KEYS)
+        # One tile ahead, so that the copies never wait for the block table, and Triton spends
+        # every pipeline stage on the keys.
+        pages = _look_up_pages(table_row, base + TILE_KEYS, stop, PAGE_SIZE, TILE_KEYS)
+        key = tl.arange(0, TILE_KEYS)
+        visible = key[None, :] < (limit - base)[:, None]
+        peak, total, weighted = absorb_tile(
+            queries, score_scale, slots, key < stop - base, visible, peak, total, weighted
         )
-        latent = load_keys(slots, present, 0, LATENT, DOT)
-        scores = tl.dot(q_latent, tl.trans(latent))
-        if ROPE > 0:
-            scores = tl.dot(q_rope, tl.trans(load_keys(slots, present, LATENT, ROPE, DOT)), scores)
-        scores = tl.where(
-            position[None, :] < visible[:, None], scores * score_scales[:, None], float("-inf")
-        )
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay = tl.exp2(peak - new_peak)
-        weights = tl.exp2(scores - new_peak[:, None])
-        total = total * decay + tl.sum(weights, 1)
-        weighted = tl.dot(weights.to(DOT), latent, weighted * decay[:, None])
-        peak = new_peak
-    inverse, log2_sum = normalizer(peak, total)
-    return weighted * inverse[:, None], log2_sum
+    inverse, log2_sum = normalizer(peak, tl.sum(total, 1))
+    return weighted, inverse, log2_sum
+
+
+@triton.jit
+def _store_tile(
+    out: tl.tensor,
+    lse: tl.tensor,
+    block: tl.tensor,
+    queries: tl.tensor,
+    strips: tl.tuple,
+    factor: tl.tensor,
+    tile_lse: tl.tensor,
+) -> None:
+    """Store this program's queries into one block of [blocks, queries, latent]."""
+    COUNT: tl.constexpr = strips[0].shape[0]
+    WIDTH: tl.constexpr = strips[0].shape[1]
+    LATENT: tl.constexpr = WIDTH * len(strips)
+    query = tl.arange(0, COUNT)
+    first = block * queries + tl.program_id(0) * COUNT
+    real = first + query < (block + 1) * queries
+    out += first.to(tl.int64) * LATENT
+    offsets = query[:, None] * LATENT + tl.arange(0, WIDTH)[None, :]
+    for strip in tl.static_range(len(strips)):
+        tl.store(out + strip * WIDTH + offsets, strips[strip] * factor[:, None], mask=real[:, None])
+    tl.store(lse + first + query, tile_lse, mask=real)
 
 
 # These change from step to step, and a recompile would stall serving.
@@ -99,7 +126,7 @@ def mla_attention_kernel(
     rope_head_stride: tl.tensor,
     cache: tl.tensor,
     page_stride: tl.tensor,
-    token_stride: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
     cache_scale: tl.tensor,
     block_table: tl.tensor,
     table_stride: tl.tensor,
@@ -121,6 +148,7 @@ def mla_attention_kernel(
     PAGE_SIZE: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
+    STRIPS: tl.constexpr,
     STAGES: tl.constexpr,
     DOT: tl.constexpr,
 ) -> None:
@@ -129,62 +157,55 @@ def mla_attention_kernel(
     A worker's query tiles read the same keys at the same time, so all but one hit in L2.
     """
     worker = tl.program_id(1)
-    quota, request, origin = claim_stretch(
+    quota, first_request, end_request, origin = claim_stretch(
         seq_lens, requests, worker, tl.num_programs(1), TILE_KEYS
     )
-    value_scale = 1.0 if cache_scale is None else tl.load(cache_scale)
-    if cache.dtype.element_ty == tl.int8:
-        value_scale *= E4M3_REBIAS
+    if tl.program_id(0) == 0:
+        write_note(notes, seq_lens, first_request, end_request, origin, worker, quota, TILE_KEYS)
 
+    key_scale = load_cache_scale(cache, cache_scale)
     queries = query_len * heads
-    continued_request = request
-    continued_rank = 0
-    continued_pieces = 0
-    while has_request(request, requests, origin, worker, quota):
+    first_query = tl.program_id(0) * TILE_QUERIES
+    # Addresses hoisted out of this loop would take registers from the one inside it.
+    for request in tl.range(first_request, end_request, disable_licm=True):
         seq_len = tl.load(seq_lens + request)
         start, stop, rank, pieces, origin = cut_piece(seq_len, origin, worker, quota, TILE_KEYS)
-        if rank > 0:
-            continued_rank = rank
-            continued_pieces = pieces
 
-        query = tl.program_id(0) * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
-        real = query < queries
-        token = query // heads
-        head = (query % heads).to(tl.int64)
-        row = request.to(tl.int64) * query_len + token
+        entry = request * queries + first_query + tl.arange(0, TILE_QUERIES)
+        real = entry < (request + 1) * queries
+        row = entry // heads
+        head = entry - row * heads
+        later_tokens = (request + 1) * query_len - 1 - row
         limit = tl.load(limits + tl.where(per_row != 0, row, request), mask=real, other=0)
-        result, log2_sum = _attend(
-            q_latent + row * latent_row_stride + head * latent_head_stride,
-            q_rope + row * rope_row_stride + head * rope_head_stride,
+        tile, query_scale = load_queries(
+            q_latent
+            + row.to(tl.int64) * latent_row_stride
+            + head.to(tl.int64) * latent_head_stride,
+            q_rope + row.to(tl.int64) * rope_row_stride + head.to(tl.int64) * rope_head_stride,
             real,
-            tl.minimum(limit - causal * (query_len - 1 - token), stop),
-            scale * value_scale * LOG2_E,
-            cache,
-            page_stride,
-            token_stride,
-            block_table + request.to(tl.int64) * table_stride,
-            start,
-            stop,
             LATENT,
             ROPE,
-            PAGE_SIZE,
-            TILE_QUERIES,
-            TILE_KEYS,
-            STAGES,
+            STRIPS,
             DOT,
         )
-        result *= value_scale
-
-        columns = tl.arange(0, LATENT)[None, :]
+        weighted, inverse, log2_sum = _attend(
+            tile,
+            scale * query_scale * key_scale * LOG2_E,
+            tl.minimum(limit - causal * later_tokens, stop),
+            cache,
+            page_stride,
+            block_table + tl.cast(request, tl.int64) * table_stride,
+            start,
+            stop,
+            TOKEN_STRIDE,
+            PAGE_SIZE,
+            TILE_KEYS,
+            STRIPS,
+            STAGES,
+        )
+        factor = inverse * key_scale
         if pieces == 1:
-            entry = request.to(tl.int64) * queries + query
-            tl.store(out + entry[:, None] * LATENT + columns, result, mask=real[:, None])
-            tl.store(lse + entry, log2_sum * LN_2, mask=real)
+            _store_tile(out, lse, request, queries, weighted, factor, log2_sum * LN_2)
         else:
-            slot = partial_slot(worker, rank) * queries + query
-            tl.store(partial_out + slot[:, None] * LATENT + columns, result, mask=real[:, None])
-            tl.store(partial_lse + slot, log2_sum, mask=real)
-        request += 1
-
-    if tl.program_id(0) == 0:
-        write_note(notes, worker, continued_rank, continued_pieces, continued_request)
+            slot = partial_slot(worker, rank)
+            _store_tile(partial_out, partial_lse, slot, queries, weighted, factor, log2_sum)

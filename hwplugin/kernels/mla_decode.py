@@ -90,10 +90,12 @@ def mla_decode(
     if INTERPRETED and dtype == torch.bfloat16:
         # The interpreter can only widen bfloat16, so torch does the rounding on the way out.
         q_latent, q_rope = q_latent.float(), q_rope.float()
+    if shape.rope_dim == 0:
+        # It is never read, and an empty tensor's strides would only cause recompiles.
+        q_rope = q_latent
     dot_dtype = q_latent.dtype
     if fp8:
-        native = card.capability >= NATIVE_FP8_CAPABILITY and not INTERPRETED
-        cache = cache.view(torch.float8_e4m3fn if native else torch.int8)
+        cache = _view_fp8(cache, card)
         # Every card widens e4m3 to float16 far more cheaply than to bfloat16.
         dot_dtype = torch.float32 if dtype == torch.float32 else torch.float16
 
@@ -133,7 +135,8 @@ def mla_decode(
         PAGE_SIZE=shape.page_size,
         TILE_QUERIES=tiling.queries,
         TILE_KEYS=tiling.keys,
-        STAGES=2 * tiling.buffers + 1,
+        STRIPS=tiling.strips,
+        STAGES=tiling.buffers + 1,
         DOT=_DOT_DTYPES[dot_dtype],
         num_warps=tiling.warps,
     )
@@ -151,6 +154,18 @@ def keys_per_program(seq_lens: torch.Tensor, queries: int, card: Card, fp8: bool
     counts = torch.empty(workers, dtype=torch.int32, device=seq_lens.device)
     count_keys_kernel[(workers,)](seq_lens, len(seq_lens), counts, TILE_KEYS=tiling.keys)
     return counts.expand(query_tiles, workers)
+
+
+def _view_fp8(cache: torch.Tensor, card: Card) -> torch.Tensor:
+    """The cache as e4m3 where Triton has that type, and else as words that the kernel unpacks."""
+    if card.capability >= NATIVE_FP8_CAPABILITY:
+        return cache.view(torch.float8_e4m3fn)
+    if any(step % _WORD_BYTES for step in (cache.storage_offset(), *cache.stride()[:2])):
+        raise BadInputError(
+            f"The fp8 cache has strides {cache.stride()} and offset {cache.storage_offset()}.",
+            f"Start every token's row at a multiple of {_WORD_BYTES} bytes.",
+        )
+    return cache.view(torch.int32)
 
 
 def _scratch_sizes(workers: int, held_queries: int, latent_dim: int) -> list[int]:

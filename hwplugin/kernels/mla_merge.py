@@ -1,27 +1,40 @@
 """The second kernel of MLA decode: it joins the pieces of requests that several workers shared.
 
-Each worker that continues a request leaves a note. The merge has one program per worker and query,
-so a request that was cut into many pieces has many programs to merge it.
+Each worker leaves a note on the request that it continued. The merge has one program per worker
+and query, so a request that was cut into many pieces has many programs to merge it.
 """
 
 import triton
 import triton.language as tl
 
-from hwplugin.kernels.mla_schedule import partial_slot
+from hwplugin.kernels.mla_schedule import cut_piece, partial_slot
 from hwplugin.kernels.mla_softmax import LN_2, NO_SCORE, normalizer
 
 # A note is (rank, pieces, request); rank 0 says that the worker continued nothing.
 NOTE_FIELDS = tl.constexpr(3)
 # Up to this many pieces, one program merges a query. Beyond it, this many divide the columns.
 FAN_OUT = tl.constexpr(8)
+# Values loaded at once. Few registers let many programs, most of them idle, pass quickly.
+STEP_VALUES = tl.constexpr(2048)
 
 
 @triton.jit
 def write_note(
-    notes: tl.tensor, worker: tl.tensor, rank: tl.tensor, pieces: tl.tensor, request: tl.tensor
+    notes: tl.tensor,
+    seq_lens: tl.tensor,
+    request: tl.tensor,
+    end_request: tl.tensor,
+    origin: tl.tensor,
+    worker: tl.tensor,
+    quota: tl.tensor,
+    TILE_KEYS: tl.constexpr,
 ) -> None:
+    """Describe a worker's first piece, the only one that can continue a request."""
+    busy = request < end_request
+    seq_len = tl.load(seq_lens + request, mask=busy, other=0)
+    _, _, rank, pieces, _ = cut_piece(seq_len, origin, worker, quota, TILE_KEYS)
     note = notes + worker * NOTE_FIELDS
-    tl.store(note, rank)
+    tl.store(note, tl.where(busy, rank, 0))
     tl.store(note + 1, pieces)
     tl.store(note + 2, request)
 
@@ -35,10 +48,10 @@ def _merge_columns(
     pieces: tl.tensor,
     first_column: tl.tensor,
     LATENT: tl.constexpr,
-    PIECES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """Store some columns of one query's output, and return its natural LSE."""
+    PIECES: tl.constexpr = STEP_VALUES // COLUMNS
     query = tl.program_id(0)
     queries = tl.num_programs(0)
     columns = first_column + tl.arange(0, COLUMNS)
@@ -91,10 +104,8 @@ def mla_merge_kernel(
         WIDTH: tl.constexpr = LATENT // FAN_OUT
         column = (rank - 1) * WIDTH
         merged_lse = _merge_columns(
-            partial_out, partial_lse, out, first, pieces, column, LATENT, FAN_OUT * FAN_OUT, WIDTH
+            partial_out, partial_lse, out, first, pieces, column, LATENT, WIDTH
         )
     else:
-        merged_lse = _merge_columns(
-            partial_out, partial_lse, out, first, pieces, 0, LATENT, FAN_OUT, LATENT
-        )
+        merged_lse = _merge_columns(partial_out, partial_lse, out, first, pieces, 0, LATENT, LATENT)
     tl.store(lse + entry, merged_lse, mask=rank == 1)

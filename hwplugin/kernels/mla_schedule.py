@@ -37,34 +37,30 @@ def claim_stretch(
     worker: tl.tensor,
     workers: tl.tensor,
     TILE_KEYS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Return the units per worker, this worker's first request, and where that request starts.
+) -> tl.tuple:
+    """Return the units per worker, this worker's range of requests, and the first one's origin.
 
-    A worker past the end of the line gets `requests` as its first request.
+    The range holds the requests that have a tile, and not just their set-up, in the stretch.
     """
     total = 0
     for base in range(0, requests, SCAN_WIDTH):
         total += tl.sum(_scan_units(seq_lens, base, requests, TILE_KEYS))
     quota = tl.maximum((total + workers - 1) // workers, MIN_QUOTA)
 
-    request = 0
+    first = 0
+    end = 0
     origin = 0
     scanned = 0
     for base in range(0, requests, SCAN_WIDTH):
         units = _scan_units(seq_lens, base, requests, TILE_KEYS)
-        behind = (units > 0) & (scanned + tl.cumsum(units, 0) <= worker * quota)
-        request += tl.sum(behind.to(tl.int32))
-        origin += tl.sum(tl.where(behind, units, 0))
+        ends = scanned + tl.cumsum(units, 0)
+        finished = (units > 0) & (ends <= worker * quota)
+        begun = (units > 0) & (ends - units + SETUP_UNITS < (worker + 1) * quota)
+        first += tl.sum(finished.to(tl.int32))
+        end += tl.sum(begun.to(tl.int32))
+        origin += tl.sum(tl.where(finished, units, 0))
         scanned += tl.sum(units)
-    return quota, request, origin
-
-
-@triton.jit
-def has_request(
-    request: tl.tensor, requests: tl.tensor, origin: tl.tensor, worker: tl.tensor, quota: tl.tensor
-) -> tl.tensor:
-    """Whether the request that starts at `origin` has a tile before this worker's stretch ends."""
-    return (request < requests) & (origin + SETUP_UNITS < (worker + 1) * quota)
+    return quota, first, end, origin
 
 
 @triton.jit
@@ -74,7 +70,7 @@ def cut_piece(
     worker: tl.tensor,
     quota: tl.tensor,
     TILE_KEYS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     """Return this worker's piece of a request.
 
     That is its key range, its rank among the request's pieces, the number of pieces, and the
@@ -103,13 +99,12 @@ def count_keys_kernel(
 ) -> None:
     """Walk the schedule as the attention kernel does, and store each worker's number of keys."""
     worker = tl.program_id(0)
-    quota, request, origin = claim_stretch(
+    quota, first_request, end_request, origin = claim_stretch(
         seq_lens, requests, worker, tl.num_programs(0), TILE_KEYS
     )
     keys = 0
-    while has_request(request, requests, origin, worker, quota):
+    for request in range(first_request, end_request):
         seq_len = tl.load(seq_lens + request)
         start, stop, _, _, origin = cut_piece(seq_len, origin, worker, quota, TILE_KEYS)
         keys += stop - start
-        request += 1
     tl.store(counts + worker, keys)

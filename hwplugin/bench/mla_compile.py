@@ -1,0 +1,125 @@
+"""`bench mla --compile-only`: what each kernel would take from each card."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from triton.compiler.errors import CompilationError
+
+from hwplugin.bench import mla_rivals
+from hwplugin.bench.mla_grid import Grid
+from hwplugin.bench.mla_offline import WARP_SIZE, compile_launches, read_resources
+from hwplugin.bench.mla_problem import Problem
+from hwplugin.errors import UnsupportedError
+from hwplugin.kernels.mla_attention import mla_attention_kernel
+from hwplugin.kernels.mla_decode import INTERPRETED, mla_decode, workspace_bytes
+from hwplugin.kernels.mla_shapes import FP8_DTYPES
+from hwplugin.kernels.mla_tiling import KNOWN_CARDS, choose_tiling
+
+SCRATCH_ROWS = 256
+SCRATCH_CONTEXT = 163_840
+SCRATCH_LIMIT_BYTES = 256 << 20
+REGISTERS_PER_MULTIPROCESSOR = 65_536
+# The driver takes this from each program. A multiprocessor has a program's limit plus this.
+RESERVED_SHARED_BYTES = 1024
+
+Row = dict[str, Any]
+_META = torch.device("meta")
+
+
+def compile_report(grid: Grid, with_rivals: bool, progress: Callable[[str], None]) -> Row:
+    """Our kernels, stock's where vLLM imports, and the limits that ours break."""
+    if INTERPRETED:
+        raise UnsupportedError(
+            "Triton's interpreter is on, so nothing can be compiled.", "Unset TRITON_INTERPRET."
+        )
+    with_stock, notes = False, []
+    if with_rivals:
+        rivals, all_notes = mla_rivals.find_rivals()
+        with_stock = mla_rivals.STOCK in rivals
+        notes = [note for note in all_notes if note.startswith(mla_rivals.STOCK)]
+
+    kernels: list[Row] = []
+    stock_kernels: list[Row] = []
+    for target, kv_dtype in itertools.product(grid.targets, grid.kv_dtypes):
+        progress(f"compiling {kv_dtype} for {target}")
+        kernels += _our_rows(grid, target, kv_dtype)
+        if with_stock:
+            # Stock compiles anew for each head count, to the same tile.
+            for heads in sorted({min(grid.heads), max(grid.heads)}):
+                problem = Problem(grid, kv_dtype, heads, 1, SCRATCH_ROWS, SCRATCH_CONTEXT)
+                stock_kernels += _stock_rows(problem, target)
+    return {
+        "kernels": kernels,
+        "stock_kernels": stock_kernels,
+        "problems": [problem for row in kernels for problem in broken_limits(row)],
+        "notes": notes,
+    }
+
+
+def broken_limits(row: Row) -> list[str]:
+    residents = row["residents"]
+    shared_budget = (row["shared_limit_bytes"] + RESERVED_SHARED_BYTES) // residents
+    registers = residents * row["warps"] * WARP_SIZE * row["registers"]
+    attends = row["name"] == mla_attention_kernel.__name__
+    faults = {
+        "spills registers": row["spill_bytes"] > 0,
+        "exceeds shared memory": row["shared_bytes"] + RESERVED_SHARED_BYTES > shared_budget,
+        "exceeds the register file": registers > REGISTERS_PER_MULTIPROCESSOR,
+        "exceeds the scratch limit": row["scratch_bytes"] > SCRATCH_LIMIT_BYTES,
+        "has no tensor-core instructions": attends and not row["tensor_core_instructions"],
+        "has no asynchronous copies": attends and not row["async_copies"],
+    }
+    subject = f"{row['name']} ({row['target']}, {row['kv_dtype']}, {row['heads']} heads)"
+    return [f"{subject} {fault}." for fault, found in faults.items() if found]
+
+
+def _our_rows(grid: Grid, target: str, kv_dtype: str) -> Iterator[Row]:
+    """Rows for each head count, and for any longer query that needs a tiling of its own."""
+    card = KNOWN_CARDS[target]
+    seen = set()
+    for query_len, heads in itertools.product(sorted(grid.query_lens), grid.heads):
+        batch = max(1, SCRATCH_ROWS // query_len)
+        problem = Problem(grid, kv_dtype, heads, query_len, batch, SCRATCH_CONTEXT)
+        tiling = choose_tiling(card, problem.dtypes[1] in FP8_DTYPES, heads * query_len)
+        if tiling in seen and query_len > min(grid.query_lens):
+            continue
+        seen.add(tiling)
+        with compile_launches(card.capability) as kernels:
+            mla_decode(**problem.allocate(_META).arguments(), card=card)
+        scratch = workspace_bytes(SCRATCH_ROWS, heads, grid.latent_dim, card)
+        for kernel in kernels:
+            attends = kernel.name == mla_attention_kernel.__name__
+            yield {
+                **asdict(read_resources(kernel)),
+                **_setting(problem, target, scratch),
+                "tile": f"{tiling.queries}x{tiling.keys}" if attends else None,
+                "residents": tiling.residents if attends else 1,
+            }
+
+
+def _stock_rows(problem: Problem, target: str) -> list[Row]:
+    card = KNOWN_CARDS[target]
+    scratch = mla_rivals.stock_scratch_bytes(
+        SCRATCH_ROWS, problem.heads, problem.grid.latent_dim, SCRATCH_CONTEXT, card
+    )
+    setting = _setting(problem, target, scratch)
+    try:
+        with compile_launches(card.capability) as kernels:
+            mla_rivals.triton_mla(problem.allocate(_META), SCRATCH_CONTEXT, card)()
+    except CompilationError as error:
+        return [{"name": mla_rivals.STOCK, **setting, "error": str(error).splitlines()[-1]}]
+    return [{**asdict(read_resources(kernel)), **setting} for kernel in kernels]
+
+
+def _setting(problem: Problem, target: str, scratch_bytes: int) -> Row:
+    return {
+        "target": target,
+        "kv_dtype": problem.kv_dtype,
+        "heads": problem.heads,
+        "query_len": problem.query_len,
+        "shared_limit_bytes": KNOWN_CARDS[target].shared_bytes,
+        "scratch_bytes": scratch_bytes,
+    }

@@ -1,0 +1,177 @@
+"""`bench mla` on a GPU: our kernel beside vLLM's and beside a device copy."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from hwplugin.bench.mla_grid import Grid
+from hwplugin.bench.mla_problem import Problem
+from hwplugin.bench.mla_rivals import STOCK, Contender, Launch, find_rivals
+from hwplugin.errors import HwpluginError, UnsupportedError
+from hwplugin.kernels.mla_cases import OUTPUT_TOLERANCE, DecodeCase
+from hwplugin.kernels.mla_decode import INTERPRETED, mla_decode, workspace_bytes
+from hwplugin.kernels.mla_reference import mla_decode_reference
+from hwplugin.kernels.mla_tiling import Card, card_of
+
+OURS = "hwplugin"
+COPY = "copy"
+SECONDS_PER_KERNEL = 0.1
+MIN_REPEATS = 3
+MAX_REPEATS = 50
+# Twice the largest L2 cache.
+EVICTION_BYTES = 256 << 20
+
+Row = dict[str, Any]
+Timer = Callable[[Launch], float]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Our speed over the rival's must reach `ratio` on every shape with this many heads."""
+
+    description: str
+    rival: str
+    ratio: float
+    heads: int | None = None
+
+
+TARGETS = (
+    Target(f"never slower than {STOCK}", STOCK, 1.0),
+    Target(f"1.5 times {STOCK} at 128 heads", STOCK, 1.5, heads=128),
+    Target("85% of copy bandwidth at 16 heads", COPY, 0.85, heads=16),
+)
+
+
+def timing_report(grid: Grid, with_rivals: bool, progress: Callable[[str], None]) -> Row:
+    if INTERPRETED or not torch.cuda.is_available():
+        raise UnsupportedError(
+            "Timing needs a CUDA GPU with Triton's interpreter off, and this process has none.",
+            "Use --compile-only, which needs no GPU.",
+        )
+    device = torch.device("cuda", torch.cuda.current_device())
+    rivals, notes = find_rivals() if with_rivals else ({}, [])
+    report = time_grid(grid, device, rivals, time_on_gpu, progress)
+    return {"device": torch.cuda.get_device_name(device), **report, "notes": notes}
+
+
+def time_grid(
+    grid: Grid,
+    device: torch.device,
+    rivals: Mapping[str, Contender],
+    timer: Timer,
+    progress: Callable[[str], None],
+) -> Row:
+    results, skipped = [], []
+    axes = (grid.kv_dtypes, grid.heads, grid.query_lens, grid.batches, grid.contexts)
+    for point in itertools.product(*axes):
+        shape = dict(
+            zip(("kv_dtype", "heads", "query_len", "batch", "context"), point, strict=True)
+        )
+        progress(", ".join(f"{name} {value}" for name, value in shape.items()))
+        try:
+            results.append({**shape, **_time_problem(Problem(grid, *point), device, rivals, timer)})
+        except torch.OutOfMemoryError:
+            skipped.append({**shape, "reason": "does not fit in device memory"})
+        torch.cuda.empty_cache()
+    return {
+        "results": results,
+        "skipped": skipped,
+        "targets": [judge(target, results) for target in TARGETS],
+    }
+
+
+def judge(target: Target, results: list[Row]) -> Row:
+    """`met` is None where nothing was measured."""
+    ratios = [
+        row["speedup"][target.rival]
+        for row in results
+        if target.rival in row["speedup"] and target.heads in (None, row["heads"])
+    ]
+    return {
+        "target": target.description,
+        "shapes": len(ratios),
+        "shapes_met": sum(ratio >= target.ratio for ratio in ratios),
+        "worst": min(ratios, default=None),
+        "median": statistics.median(ratios) if ratios else None,
+        "met": min(ratios) >= target.ratio if ratios else None,
+    }
+
+
+def time_on_gpu(launch: Launch) -> float:
+    """Median seconds of a CUDA graph replay, as in serving, with a cold L2 cache."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        launch()
+    bystander = torch.zeros(EVICTION_BYTES // 4, dtype=torch.float32, device="cuda")
+
+    def replay() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # Reading leaves no dirty lines to write back, and keeps the GPU busy while we enqueue.
+        bystander.sum()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+    repeats = min(max(int(SECONDS_PER_KERNEL / replay()), MIN_REPEATS), MAX_REPEATS)
+    return statistics.median(replay() for _ in range(repeats))
+
+
+def _time_problem(
+    problem: Problem, device: torch.device, rivals: Mapping[str, Contender], timer: Timer
+) -> Row:
+    case = problem.allocate(device)
+    expected = _last_request_reference(case, problem.query_len)
+
+    def measure(name: str, contender: Contender) -> float:
+        launch = contender(case, problem.context, card_of(device))
+        error = (launch()[-problem.query_len :].float() - expected).abs().max()
+        if not error <= OUTPUT_TOLERANCE[case.q_latent.dtype] * expected.abs().max():
+            raise HwpluginError(
+                f"{name} is off the reference by {error:.3g}.", "Its speed would mean nothing."
+            )
+        return timer(launch)
+
+    seconds, failures = {OURS: measure(OURS, _ours)}, {}
+    for name, contender in rivals.items():
+        try:
+            seconds[name] = measure(name, contender)
+        # Stock's scratch outgrows the card, and its fp8 kernel does not build for every one.
+        except Exception as error:
+            last_line = str(error).strip().rpartition("\n")[2]
+            failures[name] = f"{type(error).__name__}: {last_line}"
+    # Half read and half written moves as many bytes as the cache holds. It ruins the cache.
+    source, destination = case.cache.view(torch.uint8).flatten()[: problem.cache_bytes].chunk(2)
+    seconds[COPY] = timer(lambda: destination.copy_(source))
+    return {
+        "microseconds": {name: time * 1e6 for name, time in seconds.items()},
+        "gb_per_s": {name: problem.cache_bytes / time / 1e9 for name, time in seconds.items()},
+        "tflops": {
+            name: problem.flops / time / 1e12 for name, time in seconds.items() if name != COPY
+        },
+        "speedup": {name: time / seconds[OURS] for name, time in seconds.items() if name != OURS},
+        "failures": failures,
+    }
+
+
+def _ours(case: DecodeCase, context: int, card: Card) -> Launch:
+    rows, heads, latent_dim = case.q_latent.shape
+    size = workspace_bytes(rows, heads, latent_dim, card)
+    workspace = torch.empty(size, dtype=torch.uint8, device=case.cache.device)
+    return lambda: mla_decode(**case.arguments(), workspace=workspace)[0]
+
+
+def _last_request_reference(case: DecodeCase, query_len: int) -> torch.Tensor:
+    last = replace(
+        case,
+        q_latent=case.q_latent[-query_len:],
+        q_rope=case.q_rope[-query_len:],
+        block_table=case.block_table[-1:],
+        seq_lens=case.seq_lens[-1:],
+    )
+    return mla_decode_reference(**last.arguments())[0].float()

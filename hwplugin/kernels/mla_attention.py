@@ -177,16 +177,11 @@ def mla_attention_kernel(
         head = entry - row * heads
         later_tokens = (request + 1) * query_len - 1 - row
         limit = tl.load(limits + tl.where(per_row != 0, row, request), mask=real, other=0)
+        row, head = row.to(tl.int64), head.to(tl.int64)
+        latent_starts = q_latent + row * latent_row_stride + head * latent_head_stride
+        rope_starts = q_rope + row * rope_row_stride + head * rope_head_stride
         tile, query_scale = load_queries(
-            q_latent
-            + row.to(tl.int64) * latent_row_stride
-            + head.to(tl.int64) * latent_head_stride,
-            q_rope + row.to(tl.int64) * rope_row_stride + head.to(tl.int64) * rope_head_stride,
-            real,
-            LATENT,
-            ROPE,
-            STRIPS,
-            DOT,
+            latent_starts, rope_starts, real, LATENT, ROPE, STRIPS, DOT
         )
         weighted, inverse, log2_sum = _attend(
             tile,

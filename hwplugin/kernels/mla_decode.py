@@ -135,7 +135,7 @@ def mla_decode(
         PAGE_SIZE=shape.page_size,
         TILE_QUERIES=tiling.queries,
         TILE_KEYS=tiling.keys,
-        STRIPS=tiling.strips,
+        STRIPS=max(1, shape.latent_dim // tiling.strip_columns),
         STAGES=tiling.buffers + 1,
         DOT=_DOT_DTYPES[dot_dtype],
         num_warps=tiling.warps,

@@ -8,17 +8,17 @@ from the lengths, which costs less than one more kernel launch would.
 import triton
 import triton.language as tl
 
-# Loading a request's queries and storing its output take about as long as this many tiles.
-SETUP_UNITS = tl.constexpr(2)
+# Loading a request's queries and storing its output take about as long as this many keys.
+SETUP_KEYS = tl.constexpr(64)
 # Below this, writing and merging a partial result costs more than another worker saves.
-MIN_QUOTA = tl.constexpr(2)
+MIN_QUOTA_KEYS = tl.constexpr(64)
 SCAN_WIDTH = tl.constexpr(256)
 
 
 @triton.jit
-def request_units(seq_len: tl.tensor, TILE_KEYS: tl.constexpr) -> tl.tensor:
+def _request_units(seq_len: tl.tensor, TILE_KEYS: tl.constexpr) -> tl.tensor:
     # An empty request keeps one tile, so that some worker writes its zeros.
-    return SETUP_UNITS + tl.maximum((seq_len + TILE_KEYS - 1) // TILE_KEYS, 1)
+    return SETUP_KEYS // TILE_KEYS + tl.maximum((seq_len + TILE_KEYS - 1) // TILE_KEYS, 1)
 
 
 @triton.jit
@@ -27,7 +27,7 @@ def _scan_units(
 ) -> tl.tensor:
     index = base + tl.arange(0, SCAN_WIDTH)
     lengths = tl.load(seq_lens + index, mask=index < requests, other=0)
-    return tl.where(index < requests, request_units(lengths, TILE_KEYS), 0)
+    return tl.where(index < requests, _request_units(lengths, TILE_KEYS), 0)
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def claim_stretch(
     total = 0
     for base in range(0, requests, SCAN_WIDTH):
         total += tl.sum(_scan_units(seq_lens, base, requests, TILE_KEYS))
-    quota = tl.maximum((total + workers - 1) // workers, MIN_QUOTA)
+    quota = tl.maximum((total + workers - 1) // workers, MIN_QUOTA_KEYS // TILE_KEYS)
 
     first = 0
     end = 0
@@ -55,7 +55,7 @@ def claim_stretch(
         units = _scan_units(seq_lens, base, requests, TILE_KEYS)
         ends = scanned + tl.cumsum(units, 0)
         finished = (units > 0) & (ends <= worker * quota)
-        begun = (units > 0) & (ends - units + SETUP_UNITS < (worker + 1) * quota)
+        begun = (units > 0) & (ends - units + SETUP_KEYS // TILE_KEYS < (worker + 1) * quota)
         first += tl.sum(finished.to(tl.int32))
         end += tl.sum(begun.to(tl.int32))
         origin += tl.sum(tl.where(finished, units, 0))
@@ -76,8 +76,8 @@ def cut_piece(
     That is its key range, its rank among the request's pieces, the number of pieces, and the
     origin of the next request.
     """
-    first_tile = origin + SETUP_UNITS
-    next_origin = origin + request_units(seq_len, TILE_KEYS)
+    first_tile = origin + SETUP_KEYS // TILE_KEYS
+    next_origin = origin + _request_units(seq_len, TILE_KEYS)
     start = tl.maximum(worker * quota - first_tile, 0) * TILE_KEYS
     stop = tl.minimum(
         (tl.minimum((worker + 1) * quota, next_origin) - first_tile) * TILE_KEYS, seq_len

@@ -29,8 +29,8 @@ class Tiling:
     """Tiles of keys that are in shared memory or on their way there."""
     residents: int = 1
     """Programs that fit on one multiprocessor at once."""
-    strips: int = 4
-    """Parts that the latent columns are multiplied in."""
+    strip_columns: int = 128
+    """Latent columns per product. Triton gives warps their own only if this exceeds `queries`."""
 
     def query_tiles(self, queries: int) -> int:
         return -(-queries // self.queries)
@@ -43,7 +43,7 @@ class Tiling:
 
 # The interpreter runs programs one after another, and pays per operation rather than per element.
 INTERPRETER = Card(capability=0, multiprocessors=2, shared_bytes=0)
-_INTERPRETED = (Tiling(queries=64, keys=64, warps=4, buffers=1, strips=1),)
+_INTERPRETED = (Tiling(queries=64, keys=64, warps=4, buffers=1, strip_columns=512),)
 
 # Shared memory holds the queries and the buffers. An fp8 buffer is half the size, but the tile in
 # use is there a second time, widened. A thread's share of the output takes 128 registers at most.

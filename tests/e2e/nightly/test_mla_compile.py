@@ -1,0 +1,21 @@
+"""Every form of the MLA kernels compiles within the limits of every card."""
+
+import pytest
+
+from hwplugin.bench.mla_grid import KV_DTYPES, TARGETS
+from hwplugin.kernels.mla_decode import HEAD_SHAPES
+from tests.ut.bench.test_mla_compile import assert_every_tiling_fits, compile_only
+
+# A page may hold one run of keys or several, and 48 takes a real division.
+LAYOUTS = [(*shape, 16) for shape in HEAD_SHAPES] + [(512, 64, 48), (512, 64, 64)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("latent_dim", "rope_dim", "page_size"), LAYOUTS)
+def test_every_variant_fits(target, latent_dim, rope_dim, page_size):
+    report = compile_only(
+        f"--no-vllm --target {target} --page-size {page_size} "
+        f"--latent-dim {latent_dim} --rope-dim {rope_dim}"
+    )
+    for kv_dtype in KV_DTYPES:
+        assert_every_tiling_fits(report, target, kv_dtype)

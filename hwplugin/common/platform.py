@@ -1,10 +1,11 @@
 """What every backend's platform does, mixed in ahead of vLLM's platform class."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm.logger import init_logger
 
 from hwplugin import envs
+from hwplugin.common.requests import refuse_oversized_options
 from hwplugin.detect import Backend, detect
 from hwplugin.patch import worker as worker_patches
 
@@ -31,6 +32,11 @@ class PluginPlatform:
             for warning in envs.unknown_name_warnings():
                 logger.warning_once("%s", warning)
         super().check_and_update_config(vllm_config)  # type: ignore[misc]
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        refuse_oversized_options(params)
+        super().validate_request(processed_inputs, params)  # type: ignore[misc]
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:

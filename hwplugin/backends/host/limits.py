@@ -20,12 +20,6 @@ class Limit:
     is_reached: Callable[[VllmConfig], object]
 
 
-def _cache_type_differs(config: VllmConfig) -> bool:
-    cache_dtype = config.cache_config.cache_dtype
-    is_plain = cache_dtype in ("float16", "bfloat16")
-    return is_plain and f"torch.{cache_dtype}" != str(config.model_config.dtype)
-
-
 LIMITS = (
     Limit(
         "quantised checkpoints",
@@ -57,11 +51,6 @@ LIMITS = (
     ),
     Limit("LoRA", "Remove --enable-lora.", lambda config: config.lora_config),
     Limit(
-        "a cache in another 16-bit type than the model's",
-        "Remove --kv-cache-dtype.",
-        _cache_type_differs,
-    ),
-    Limit(
         "context parallelism",
         "Remove -dcp and -pcp.",
         lambda config: (
@@ -92,6 +81,11 @@ LIMITS = (
             or (config.model_config.use_mla and envs.MLA_BACKEND.get() == "vllm")
         ),
     ),
+    Limit(
+        "batch-sharded sampling",
+        "Remove --enable-batch-sharded-sampling.",
+        lambda config: config.parallel_config.enable_batch_sharded_sampling,
+    ),
     Limit("watermarking", "Remove --watermark-config.", lambda config: config.watermark_config),
 )
 
@@ -104,7 +98,7 @@ def refuse_unsupported_config(config: VllmConfig) -> None:
             )
 
 
-def refuse_unsupported_request(inputs: Any, params: Any) -> None:
+def refuse_unsupported_request(inputs: Any) -> None:
     if inputs["type"] == "multimodal":
         raise VLLMValidationError(
             "hwplugin's host backend takes no images, audio or video. Send text alone."

@@ -102,7 +102,8 @@ class HostPlatform(PluginPlatform, Platform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from hwplugin.backends.host.limits import refuse_unsupported_request
 
-        refuse_unsupported_request(processed_inputs, params)
+        super().validate_request(processed_inputs, params)
+        refuse_unsupported_request(processed_inputs)
 
     @classmethod
     def get_attn_backend_cls(

@@ -30,6 +30,23 @@ PATCHES = (
         removable_when="the runner builds its block tables in a method of their own.",
     ),
     _portable_patch(
+        name="cache-zeroing",
+        target="vllm.v1.worker.gpu.model_runner:KVBlockZeroer",
+        replacement="hwplugin.portable.runner_kernels:PortableKVBlockZeroer",
+        signature="(device, attn_groups_iter, kernel_block_sizes, static_forward_context, "
+        "num_blocks, runner_only_attn_layers)",
+        reason="Its kernel takes raw addresses, which torch cannot follow.",
+        removable_when="that kernel takes tensors.",
+    ),
+    _portable_patch(
+        name="prompt-embeds",
+        target="vllm.v1.worker.gpu.model_states.default:PromptEmbedsState",
+        replacement="hwplugin.portable.runner_kernels:PortablePromptEmbedsState",
+        signature="(max_num_reqs, hidden_size, dtype, device)",
+        reason="Its kernel takes raw addresses, which torch cannot follow.",
+        removable_when="that kernel takes tensors.",
+    ),
+    _portable_patch(
         name="sampler",
         target="vllm.v1.worker.gpu.model_runner:Sampler",
         replacement="hwplugin.portable.runner_kernels:PortableSampler",

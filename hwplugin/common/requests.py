@@ -1,0 +1,27 @@
+"""Request limits that vLLM only checks inside the worker, where breaking one stops the engine."""
+
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+
+# The sizes of the sampler's buffers. They are repeated here to keep the worker's modules out of
+# the front end, and a contract test holds them equal.
+MAX_ALLOWED_TOKEN_IDS = 1024
+MAX_LOGIT_BIAS_TOKENS = 1024
+MAX_STOP_TOKEN_IDS = 128
+# vLLM adds the model's own end tokens to the stop tokens after this check.
+ROOM_FOR_END_TOKENS = 16
+
+
+def refuse_oversized_options(params: Any) -> None:
+    limits = {"allowed_token_ids": MAX_ALLOWED_TOKEN_IDS, "logit_bias": MAX_LOGIT_BIAS_TOKENS}
+    if getattr(params, "min_tokens", 0):
+        limits["stop_token_ids"] = MAX_STOP_TOKEN_IDS - ROOM_FOR_END_TOKENS
+    for option, limit in limits.items():
+        count = len(getattr(params, option, None) or ())
+        if count > limit:
+            raise VLLMValidationError(
+                f"{option} has {count} entries, which is too many for this request. "
+                f"Send at most {limit}.",
+                parameter=option,
+            )

@@ -142,6 +142,13 @@ HOST_THREADS = EnvVariable(
     meaning="Compute threads for each host worker. "
     "0 shares the physical cores among this machine's workers.",
 )
+HOST_PACK_WEIGHTS = EnvVariable(
+    "HWPLUGIN_HOST_PACK_WEIGHTS",
+    Boolean(),
+    default=True,
+    meaning="Keep host's linear weights in oneDNN's layout, which is faster. "
+    "Turn it off to read, save or reload the weights of a running engine.",
+)
 OMP_NUM_THREADS = EnvVariable(
     "OMP_NUM_THREADS",
     Text(),

@@ -3,15 +3,29 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from vllm.config import SchedulerConfig
+from vllm.logger import init_logger
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from hwplugin import envs
+from hwplugin.backends.host.linear import pack_linear_layers
+
+logger = init_logger(f"vllm.{__name__}")
 
 WARM_UP_REQUESTS = 2
 
 
 class HostModelRunner(GPUModelRunner):
     scheduler_config: SchedulerConfig
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if envs.HOST_PACK_WEIGHTS.get():
+            # vLLM casts the weight of a head that has a dtype of its own, and so reads it.
+            count = pack_linear_layers(self.model, self.model_config.head_dtype == self.dtype)
+            logger.info("hwplugin packed %d linear layers for oneDNN.", count)
 
     @contextmanager
     def small_warm_up(self) -> Iterator[None]:

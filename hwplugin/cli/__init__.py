@@ -1,0 +1,34 @@
+"""The `hwplugin` command."""
+
+import sys
+
+import typer
+
+from hwplugin.cli import bench_mla, bench_serve, env, patches
+from hwplugin.cli.output import EXIT_BAD_INPUT, EXIT_FAILED
+from hwplugin.errors import BadInputError, HwpluginError
+
+
+def build_app() -> typer.Typer:
+    bench = typer.Typer(help="Measure speed and memory.", no_args_is_help=True)
+    bench.command()(bench_mla.mla)
+    bench.command()(bench_serve.serve)
+    app = typer.Typer(
+        help="Inspect and measure hwplugin, the vLLM platform plugin.",
+        no_args_is_help=True,
+        add_completion=False,
+        # A traceback with local variables could show a secret.
+        pretty_exceptions_enable=False,
+    )
+    app.command()(env.env)
+    app.command()(patches.patches)
+    app.add_typer(bench, name="bench")
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()()
+    except HwpluginError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT if isinstance(error, BadInputError) else EXIT_FAILED)

@@ -1,0 +1,28 @@
+"""How the commands print, and what their exit statuses mean."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def print_json(report: dict[str, Any]) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cells are shown as they are, never read as markup, and wrap where they do not fit."""
+    columns = (Column(header, overflow="fold") for header in headers[1:])
+    table = Table(Column(headers[0], no_wrap=True), *columns, title=Text(title))
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    Console().print(table)

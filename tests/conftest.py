@@ -5,6 +5,12 @@ from tests import environment
 environment.prepare_test_process()
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend", choices=["host"], default="host", help="the backend of the engine tests"
+    )
+
+
 @pytest.fixture(scope="session")
 def kernel_device():
     """Where Triton kernels run: the GPU if there is one, else the interpreter on the CPU."""

@@ -1,0 +1,52 @@
+"""Runs inside the workers: reports what they really use, and plants faults."""
+
+import torch
+from vllm.distributed import get_tp_group
+
+from hwplugin.backends.host.worker import HostWorker
+from hwplugin.patch import worker as worker_patches
+
+SCALE_FAULT = 0.8
+
+
+class Probe:
+    def _attention_layers(self):
+        layers = self.vllm_config.compilation_config.static_forward_context.values()
+        return [layer for layer in layers if hasattr(layer, "attn_backend")]
+
+    def describe(self):
+        storages = {
+            cache.untyped_storage().data_ptr(): cache.untyped_storage().nbytes()
+            for cache in self.model_runner.kv_caches
+        }
+        return {
+            "worker": type(self).__name__,
+            "runner": type(self.model_runner).__name__,
+            "communicator": type(get_tp_group().device_communicator).__name__,
+            "attention": sorted({x.attn_backend.get_name() for x in self._attention_layers()}),
+            "unapplied_patches": [p.name for p in worker_patches.PATCHES if not p.is_applied()],
+            "cache_bytes": sum(storages.values()),
+            "cache_groups": len(self.model_runner.kv_cache_config.kv_cache_groups),
+            "packed_weights": sum(weight.is_mkldnn for weight in self.get_model().parameters()),
+            "threads": torch.get_num_threads(),
+        }
+
+    def plant_attention_fault(self):
+        """A softmax scale that is off by a fifth. In MLA layers it reaches decode alone."""
+        for layer in self._attention_layers():
+            layer.impl.true_scale = layer.impl.scale
+            layer.impl.scale *= SCALE_FAULT
+
+    def remove_attention_fault(self):
+        for layer in self._attention_layers():
+            layer.impl.scale = layer.impl.true_scale
+
+
+class WorkerWithFaultyKernelOnRankOne(HostWorker):
+    def load_model(self, **options):
+        if self.rank == 1:
+            from hwplugin.kernels import mla_check
+
+            decode = mla_check.mla_decode
+            mla_check.mla_decode = lambda scale, **rest: decode(scale=scale * SCALE_FAULT, **rest)
+        super().load_model(**options)

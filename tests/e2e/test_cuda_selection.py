@@ -1,0 +1,99 @@
+"""vLLM's real selector and MLA layer on our CUDA platform, for each card, over a stub driver."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests import stub_driver
+from tests.environment import HAS_NVIDIA_GPU, REPOSITORY, child_environment
+
+pytestmark = pytest.mark.skipif(HAS_NVIDIA_GPU, reason="the stub would meet a real driver")
+
+OURS = {
+    "backend": "HWPLUGIN_TRITON_MLA",
+    "impl": "hwplugin.common.mla_triton",
+    "graphs": "UNIFORM_BATCH",
+}
+# What vLLM picks for a bf16 cache.
+STOCK_CHOICE = {
+    80: "TRITON_MLA",
+    86: "TRITON_MLA",
+    89: "TRITON_MLA",
+    90: "FLASH_ATTN_MLA",
+    100: "FLASHINFER_MLA",
+    120: "TRITON_MLA",
+}
+
+
+@pytest.fixture(scope="module", params=STOCK_CHOICE, ids="sm{}".format)
+def card(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def report(card, tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stub")
+    environment = child_environment(
+        LD_LIBRARY_PATH=stub_driver.build(folder),
+        STUB_CAPABILITY=str(card),
+        CUDA_VISIBLE_DEVICES="",
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "tests.stub_driver.probe",
+        tiny_model("deepseek_v3"),
+        folder / "report",
+    ]
+    subprocess.run(command, env=environment, cwd=REPOSITORY, check=True)
+    return json.loads((folder / "report").read_text())
+
+
+def test_auto_replaces_triton_mla_and_nothing_else(card, report):
+    assert report["vllm"]["backend"] == STOCK_CHOICE[card]
+    replaced = STOCK_CHOICE[card] == "TRITON_MLA"
+    assert report["auto"] == (OURS if replaced else report["vllm"])
+    assert report["fp8"] == (OURS if replaced else report["vllm fp8"])
+    assert "backend" in report["fp8"]
+    assert ("requires SM89+" in report["vllm fp8"].get("error", "")) == (card < 89)
+
+
+def test_settings_and_flags_overrule_auto(report):
+    assert report["triton"] == OURS
+    assert report["torch"]["backend"] == "HWPLUGIN_TORCH_MLA"
+    assert report["flag"]["backend"] == "TRITON_MLA"
+
+
+def test_a_layer_that_our_kernel_cannot_serve(report):
+    assert not report["window"]["backend"].startswith("HWPLUGIN")
+    assert (
+        "sliding window not supported. Unset HWPLUGIN_MLA_BACKEND"
+        in report["triton window"]["error"]
+    )
+
+
+def test_a_failed_check_leaves_vllms_choice(report):
+    assert report["failed check"] == report["vllm"]
+
+
+def test_the_mla_setting_reaches_the_compile_cache_key(report):
+    keys = report["compile_keys"]
+    assert len({keys["auto"], keys["vllm"], keys["triton"]}) == 3
+    assert keys["failed check"] == keys["vllm"]
+    assert keys["flag"] == keys["auto"]
+
+
+def test_our_classes_extend_vllms_and_patch_nothing(report):
+    assert report["is_cuda"]
+    assert report["applied_patches"] == []
+    parents = {
+        "platform.CudaPlatform": "platforms.cuda.NvmlCudaPlatform",
+        "worker.CudaWorker": "gpu_worker.Worker",
+        "model_runner.CudaModelRunner": "gpu.model_runner.GPUModelRunner",
+        "communicator.CudaCommunicator": "cuda_communicator.CudaCommunicator",
+    }
+    for (name, parent), (ours, *bases) in zip(parents.items(), report["classes"], strict=True):
+        assert ours == f"hwplugin.backends.cuda.{name}"
+        assert any(base.startswith("vllm.") and base.endswith(parent) for base in bases)

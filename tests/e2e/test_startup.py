@@ -1,0 +1,102 @@
+"""Refusals reach the person who ran `vllm serve`, and the offline API works too."""
+
+import json
+import subprocess
+import sys
+
+from hwplugin.bench.server import VLLM_COMMAND
+from tests.environment import child_environment
+
+TIME_LIMIT = 120
+PLATFORM = "from vllm.platforms import current_platform as p; print(type(p).__module__)"
+OFFLINE = """
+import sys, torch, transformers, vllm
+torch.set_num_threads(2)
+torch.ones(1 << 22).exp().sum()  # starts OpenMP's threads, which a fork does not copy
+model = sys.argv[1]
+engine = vllm.LLM(model, skip_tokenizer_init=True, enable_prompt_embeds=True)
+table = transformers.AutoModel.from_pretrained(model).get_input_embeddings().weight.detach()
+tokens = list(range(5, 300))
+greedy = vllm.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+answers = engine.generate([{"prompt_token_ids": tokens}, {"prompt_embeds": table[tokens]}], greedy)
+first, second = (list(answer.outputs[0].token_ids) for answer in answers)
+print("answers agree:", len(first), first == second)
+"""
+
+
+def run(*command, **settings):
+    return subprocess.run(
+        command,
+        env=child_environment(**settings),
+        capture_output=True,
+        text=True,
+        timeout=TIME_LIMIT,
+    )
+
+
+def last_error(result):
+    assert result.returncode != 0
+    return result.stderr.strip().splitlines()[-1]
+
+
+def test_a_bad_setting_stops_vllm_serve():
+    result = run(*VLLM_COMMAND, "serve", "any-model", HWPLUGIN_MLA_BACKEND="tritn")
+    assert "HWPLUGIN_MLA_BACKEND='tritn' is not valid. Allowed: auto, triton" in last_error(result)
+
+
+def test_a_wrong_vllm_version_stops_vllm_serve(tmp_path):
+    (tmp_path / "vllm-0.34.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.34.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.34.0\n")
+    result = run(*VLLM_COMMAND, "serve", "any-model", PYTHONPATH=str(tmp_path))
+    assert "found 0.34.0. Run `pip install vllm==0.35.0`" in last_error(result)
+
+
+def test_a_backend_that_this_release_lacks_is_refused():
+    result = run(sys.executable, "-c", PLATFORM, HWPLUGIN_BACKEND="ascend")
+    assert "has no ascend backend" in last_error(result)
+
+
+def test_off_leaves_vllm_its_own_platform():
+    result = run(sys.executable, "-c", PLATFORM, HWPLUGIN_BACKEND="off")
+    assert result.stdout.splitlines()[-1].startswith("vllm.platforms")
+
+
+def test_offline_with_prompt_embeddings_after_the_parent_used_threads(tiny_model):
+    settings = {"HWPLUGIN_BACKEND": "host", "HWPLUGIN_HOST_THREADS": "2"}
+    result = run(sys.executable, "-c", OFFLINE, tiny_model("mistral"), **settings)
+    assert "answers agree: 8 True" in result.stdout, result.stderr[-3000:]
+
+
+REFUSED_CONFIGS = {
+    "LoRA": {"enable_lora": True},
+    "quantised checkpoints": {"quantization": "fp8"},
+    "speculative decoding": {
+        "speculative_config": {"method": "ngram", "num_speculative_tokens": 2}
+    },
+    "context parallelism": {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
+    "data parallelism": {"data_parallel_size": 2},
+    "pooling models": {"runner": "pooling"},
+    "weight offloading": {"cpu_offload_gb": 1},
+    "vLLM's own attention backends": {"attention_backend": "TRITON_MLA"},
+}
+CONFIGURE = """
+import json, sys, vllm
+for arguments in json.loads(sys.argv[2]):
+    try:
+        vllm.EngineArgs(sys.argv[1], skip_tokenizer_init=True, **arguments).create_engine_config()
+        print("verdict: accepted")
+    except Exception as error:
+        print("verdict:", type(error).__name__, repr(str(error)))
+"""
+
+
+def test_what_host_cannot_do_is_refused_before_an_engine_starts(tiny_model):
+    cases = json.dumps([{}, *REFUSED_CONFIGS.values()])
+    result = run(
+        sys.executable, "-c", CONFIGURE, tiny_model("deepseek_v3"), cases, HWPLUGIN_BACKEND="host"
+    )
+    plain, *verdicts = (line for line in result.stdout.splitlines() if line.startswith("verdict:"))
+    assert plain == "verdict: accepted"
+    for feature, verdict in zip(REFUSED_CONFIGS, verdicts, strict=True):
+        assert "UnsupportedError" in verdict
+        assert feature in verdict

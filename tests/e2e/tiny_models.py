@@ -1,0 +1,100 @@
+"""Tiny random models of the real architectures. MLA ones keep the real head sizes."""
+
+import torch
+import transformers
+
+VOCAB_SIZE = 512
+# Small steps and pages, so that short prompts are chunked and cross pages.
+FLAGS = (
+    "--skip-tokenizer-init",
+    "--max-num-batched-tokens",
+    48,
+    "--max-num-seqs",
+    8,
+    "--block-size",
+    16,
+    "--kv-cache-memory-bytes",
+    "32M",
+)
+PROMPT_LENGTHS = (1, 15, 16, 33, 130)
+
+_COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+    # Wide enough for attention to be sharp, so that a wrong mask or scale shows.
+    "initializer_range": 0.08,
+}
+_DEEPSEEK = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
+_GROUPED_QUERIES = {"num_key_value_heads": 2, "head_dim": 128}
+_CONFIGS = {
+    "deepseek_v2": {
+        **_DEEPSEEK,
+        "q_lora_rank": None,
+        "topk_method": "greedy",
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    "deepseek_v3": {
+        **_DEEPSEEK,
+        "q_lora_rank": 64,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "n_group": 4,
+        "topk_group": 2,
+    },
+    "gemma2": {
+        **_GROUPED_QUERIES,
+        "sliding_window": 24,
+        "attn_logit_softcapping": 5.0,
+        "query_pre_attn_scalar": 32,
+    },
+    "mistral": {**_GROUPED_QUERIES, "sliding_window": 24},
+    "qwen3_moe": {
+        **_GROUPED_QUERIES,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+    },
+    "minimax_m2": {
+        **_GROUPED_QUERIES,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+        "rotary_dim": 128,
+    },
+}
+
+
+def build(name, root):
+    folder = root / name
+    if not folder.exists():
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(name, **{**_COMMON, **_CONFIGS[name]})
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for key, tensor in model.state_dict().items():
+            # These start as zeros and ones, which would hide their being ignored.
+            if key.endswith("e_score_correction_bias") or "norm" in key:
+                tensor += 0.1 * torch.randn_like(tensor)
+        model.save_pretrained(folder)
+    return folder

@@ -1,0 +1,43 @@
+/* NVML for a machine whose GPUs are described by STUB_* environment variables. */
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { SUCCESS = 0 };
+
+static int setting(const char *name, int fallback) {
+    const char *text = getenv(name);
+    return text ? atoi(text) : fallback;
+}
+
+int nvmlInitWithFlags(unsigned flags) { return setting("STUB_NVML_STATUS", SUCCESS); }
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlShutdown(void) { return SUCCESS; }
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    *count = setting("STUB_GPU_COUNT", 1);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
+    *handle = handle;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetCudaComputeCapability(void *handle, int *major, int *minor) {
+    int capability = setting("STUB_CAPABILITY", 80);
+    *major = capability / 10;
+    *minor = capability % 10;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetName(void *handle, char *name, unsigned size) {
+    snprintf(name, size, "Stub GPU");
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo(void *handle, unsigned long long total_free_used[3]) {
+    total_free_used[0] = total_free_used[1] = 48ULL << 30;
+    total_free_used[2] = 0;
+    return SUCCESS;
+}

@@ -1,0 +1,139 @@
+"""What hwplugin assumes of vLLM beyond its public interface.
+
+The runner kernels' signatures are held by tests/ut/runner_kernels/test_contract.py.
+"""
+
+import ast
+import importlib
+import inspect
+import pkgutil
+import re
+
+import pytest
+
+import hwplugin
+from hwplugin.common import requests
+from hwplugin.patch import platform, worker
+from hwplugin.patch.registry import ABSENT, signature_of
+from tests.environment import REPOSITORY
+
+PATCHES = (*platform.PATCHES, *worker.PATCHES)
+NEEDS_A_DRIVER = "hwplugin.backends.cuda.platform"  # tests/e2e/test_cuda_selection.py loads it
+NODES = [
+    node
+    for path in (REPOSITORY / "hwplugin").rglob("*.py")
+    for node in ast.walk(ast.parse(path.read_text()))
+]
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_BLOCK_TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
+# Each private name that we use or override, and the module or class whose source defines it.
+PRIVATE_NAMES = {
+    "_cached_get_attn_backend": "vllm.v1.attention.selector",
+    "_compute_num_kv_splits": "vllm.v1.attention.backends.mla.triton_mla",
+    "_cudagraph_support": "vllm.v1.attention.backend:AttentionMetadataBuilder",
+    "_enum": "vllm.platforms.interface:Platform",
+    "_init_workspace_and_model_runner": _WORKER,
+    "_k_scale": "vllm.v1.attention.backend:AttentionLayer",
+    "_make_model_runner": _WORKER,
+    "_maybe_get_memory_pool_context": _WORKER,
+    "_num_dirty_rows": _BLOCK_TABLES,
+    "_sample_random": "vllm.v1.worker.gpu.sample.sampler:Sampler",
+    "_sliding_window_reach": _BLOCK_TABLES,
+    "_slot_mapping_enabled": _BLOCK_TABLES,
+    "_validate_triton": _WORKER,
+}
+# Python's, and torch's oneDNN operators, which every engine test runs.
+NOT_VLLMS = {
+    "_asdict",
+    "_is_mkldnn_bf16_supported",
+    "_is_mkldnn_fp16_supported",
+    "_linear_pointwise",
+    "_reorder_linear_weight",
+}
+
+
+def subclasses_of_vllm():
+    for module in pkgutil.walk_packages(hwplugin.__path__, "hwplugin."):
+        if module.name != NEEDS_A_DRIVER:
+            for cls in vars(importlib.import_module(module.name)).values():
+                if inspect.isclass(cls) and cls.__module__ == module.name and vllm_bases(cls):
+                    yield cls
+
+
+def vllm_bases(cls):
+    return [base for base in cls.__mro__ if base.__module__.startswith("vllm.")]
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+@pytest.mark.parametrize(("name", "owner"), PRIVATE_NAMES.items())
+def test_a_private_name_is_where_we_expect_it(name, owner):
+    source = inspect.getsource(pkgutil.resolve_name(owner))
+    assert re.search(rf"def {name}\(|\b{name}(:| =) ", source)
+
+
+def test_every_private_name_that_we_rely_on_is_listed():
+    attributes = [node for node in NODES if isinstance(node, ast.Attribute)]
+    defined = {node.name for node in NODES if isinstance(node, ast.FunctionDef)}
+    defined |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    borrowed = {node.attr for node in attributes} - defined
+    overridden = {
+        name
+        for cls in subclasses_of_vllm()
+        for name in vars(cls)
+        if name != "_abc_impl" and any(hasattr(base, name) for base in vllm_bases(cls))
+    }
+    imported = {
+        alias.name
+        for node in NODES
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("vllm")
+        for alias in node.names
+    }
+    used = set(filter(is_private, borrowed | overridden | imported)) - NOT_VLLMS
+    assert used - set(PRIVATE_NAMES) == set()
+
+
+def test_overrides_take_the_parameters_of_what_they_override():
+    mismatches, compared = [], 0
+    for cls in subclasses_of_vllm():
+        for name in vars(cls):
+            ours, theirs = getattr(cls, name, None), getattr(vllm_bases(cls)[0], name, None)
+            if inspect.isroutine(ours) and inspect.isroutine(theirs) and name != "__init__":
+                compared += 1
+                mine = signature_of(ours)
+                if mine != signature_of(theirs) and not mine.endswith("args, kwargs)"):
+                    mismatches.append(f"{cls.__name__}.{name}{mine}")
+    assert mismatches == []
+    assert compared > 50
+
+
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+def test_a_patch_fits_its_target_and_can_be_undone(patch):
+    assert not patch.is_applied(), "importing hwplugin must patch nothing"
+    replacement = pkgutil.resolve_name(patch.replacement)
+    if patch.target.startswith("vllm") and patch.signature != ABSENT:
+        found = signature_of(replacement)
+        assert found == patch.signature or found.endswith("args, kwargs)")
+    try:
+        patch.apply()
+        assert pkgutil.resolve_name(patch.target) is replacement
+    finally:
+        patch.undo()
+    patch.check()
+
+
+def test_registered_names_are_the_ones_that_vllm_looks_up():
+    for attention in platform.ATTENTION_BACKENDS:
+        assert pkgutil.resolve_name(attention.path).get_name() == attention.name
+    for layer in worker.LAYERS:
+        assert vllm_bases(pkgutil.resolve_name(layer.path))[0].__name__ == layer.name
+
+
+def test_request_limits_equal_the_samplers_buffers():
+    from vllm.v1.worker.gpu.sample import logit_bias
+
+    assert requests.MAX_ALLOWED_TOKEN_IDS == logit_bias.MAX_NUM_ALLOWED_TOKEN_IDS
+    assert requests.MAX_LOGIT_BIAS_TOKENS == logit_bias.MAX_NUM_LOGIT_BIAS_TOKENS
+    assert requests.MAX_STOP_TOKEN_IDS == logit_bias.MAX_NUM_STOP_TOKEN_IDS

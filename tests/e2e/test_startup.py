@@ -76,6 +76,7 @@ REFUSED_CONFIGS = {
     "context parallelism": {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
     "data parallelism": {"data_parallel_size": 2},
     "pooling models": {"runner": "pooling"},
+    "KV transfer and offloading": {"kv_offloading_size": 1},
     "weight offloading": {"cpu_offload_gb": 1},
     "vLLM's own attention backends": {"attention_backend": "TRITON_MLA"},
 }

@@ -67,6 +67,14 @@ _CONFIGS = {
         "attn_logit_softcapping": 5.0,
         "query_pre_attn_scalar": 32,
     },
+    "glm4_moe_lite": {**_DEEPSEEK, "q_lora_rank": 64, "qk_nope_head_dim": 192, "v_head_dim": 256},
+    "llama4_text": {
+        **_GROUPED_QUERIES,
+        "num_hidden_layers": 4,
+        "num_local_experts": 4,
+        "intermediate_size_mlp": 64,
+        "attention_chunk_size": 32,
+    },
     "mistral": {**_GROUPED_QUERIES, "sliding_window": 24},
     "qwen3_moe": {
         **_GROUPED_QUERIES,

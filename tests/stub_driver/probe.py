@@ -32,6 +32,8 @@ class GpuTensorsOnCpu(TorchFunctionMode):
     """The stub has no memory, and some of vLLM's modules allocate when they are imported."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", "") == "get_cuda_view_from_cpu_tensor":
+            return args[0]
         kwargs = dict(kwargs or {})
         if str(kwargs.get("device")).startswith("cuda"):
             kwargs["device"] = "cpu"

@@ -54,7 +54,7 @@ def test_patches_lists_every_record():
 
 @pytest.mark.parametrize(
     "arguments",
-    [("nonsense",), ("bench", "serve", "--rounds", "0"), ("bench", "serve", "/no/such/model")],
+    [("nonsense",), ("bench", "serve", "--dtype", "int3"), ("bench", "serve", "/no/such/model")],
 )
 def test_a_mistake_exits_with_2_and_no_traceback(arguments):
     result = hwplugin(*arguments, HWPLUGIN_BACKEND="host")

@@ -63,15 +63,19 @@ LIMITS = (
         "Remove -dp, and use -tp with -ep.",
         lambda config: config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe,
     ),
+    Limit("EPLB", "Remove --enable-eplb.", lambda config: config.parallel_config.enable_eplb),
     Limit(
         "KV transfer and offloading",
         "Remove --kv-transfer-config and --kv-offloading-size.",
-        lambda config: config.kv_transfer_config,
+        lambda config: config.kv_transfer_config or config.cache_config.kv_offloading_size,
     ),
     Limit(
         "weight offloading",
-        "Remove --cpu-offload-gb: the weights are on the CPU already.",
-        lambda config: config.offload_config.uva.cpu_offload_gb,
+        "Remove --cpu-offload-gb and --offload-group-size: the weights are on the CPU already.",
+        lambda config: (
+            config.offload_config.uva.cpu_offload_gb
+            or config.offload_config.prefetch.offload_group_size
+        ),
     ),
     Limit(
         "vLLM's own attention backends",

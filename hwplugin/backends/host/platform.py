@@ -119,7 +119,10 @@ class HostPlatform(PluginPlatform, Platform):
             return choose_mla_backend(attn_selector_config)
         reason = "host runs attention in torch"
         return require(
-            TORCH_ATTENTION, attn_selector_config, reason, "Serve it on the CUDA backend."
+            TORCH_ATTENTION,
+            attn_selector_config,
+            reason,
+            "Remove --kv-cache-dtype if you gave it, or serve the model on CUDA.",
         )
 
     @classmethod

@@ -27,6 +27,8 @@ def test_granite_moe_parity(start_engine):
     ("name", "flags"),
     [
         ("mistral", ()),
+        ("glm4_moe_lite", ()),
+        ("llama4_text", ()),
         ("qwen3_moe", ("--no-async-scheduling",)),
         ("minimax_m2", ()),
         ("deepseek_v3", ("-tp", 2, "-ep")),

@@ -48,14 +48,18 @@ _INTERPRETED = (Tiling(queries=64, keys=64, warps=4, buffers=1, strip_columns=51
 # Shared memory holds the queries and the buffers. An fp8 buffer is half the size, but the tile in
 # use is there a second time, widened. A thread's share of the output takes 128 registers at most.
 _NARROW = Tiling(queries=16, keys=32, warps=4, buffers=2)
-_MEDIUM = Tiling(queries=32, keys=32, warps=4, buffers=2)
+_MEDIUM = Tiling(queries=32, keys=16, warps=4, buffers=2, residents=2)
 _WIDE = Tiling(queries=64, keys=32, warps=8, buffers=2)
 # The wide tile leaves room for one buffer here, so it comes last.
-_FOR_99_KIB = (_NARROW, replace(_MEDIUM, keys=16, buffers=3), replace(_WIDE, keys=16, buffers=1))
+_FOR_99_KIB = (
+    _NARROW,
+    replace(_MEDIUM, buffers=3, residents=1),
+    replace(_WIDE, keys=16, buffers=1),
+)
 _FOR_163_KIB = (_WIDE, _MEDIUM, _NARROW)
 # One program cannot widen fp8 as fast as these cards deliver it.
 _FOR_163_KIB_FP8 = (_WIDE, _MEDIUM, replace(_NARROW, buffers=1, residents=2))
-_FOR_227_KIB = (replace(_MEDIUM, keys=16, buffers=4, residents=2), replace(_NARROW, residents=2))
+_FOR_227_KIB = (replace(_MEDIUM, buffers=4), replace(_NARROW, residents=2))
 
 _HOPPER = 90
 _KIB = 1024

@@ -18,6 +18,8 @@ MIN_CAPABILITY = 80
 NATIVE_FP8_CAPABILITY = 89
 
 _WORD_BYTES = 4
+_FULL_LATENT = 512
+_MAX_REGISTERS = 255
 # Triton vectorises, and compiles anew, according to whether a pointer has this alignment.
 _ALIGNMENT = 16
 _DOT_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -139,6 +141,8 @@ def mla_decode(
         STAGES=tiling.buffers + 1,
         DOT=_DOT_DTYPES[dot_dtype],
         num_warps=tiling.warps,
+        # With a smaller latent, ptxas spills to make room for programs that we never launch.
+        maxnreg=_MAX_REGISTERS if shape.latent_dim < _FULL_LATENT else None,
     )
     if workers > 1:
         mla_merge_kernel[shape.queries, workers - 1](

@@ -86,7 +86,7 @@ def test_any_number_of_pieces(kernel_device, card_with, workers):
 
 
 def test_a_worker_ends_one_cut_request_and_begins_another(kernel_device, card_with):
-    assert_matches_reference(small_case((200, 7, 260, 0, 230)), kernel_device, card=card_with(4))
+    assert_matches_reference(small_case((400, 7, 400, 0, 400)), kernel_device, card=card_with(4))
 
 
 def test_more_requests_than_one_scan_holds(kernel_device):

@@ -9,6 +9,7 @@ from hwplugin.kernels.mla_attention import mla_attention_kernel
 from hwplugin.kernels.mla_merge import NOTE_FIELDS, mla_merge_kernel
 from hwplugin.kernels.mla_schedule import count_keys_kernel
 from hwplugin.kernels.mla_shapes import FP8_DTYPES, DecodeShape, decode_shape
+from hwplugin.kernels.mla_softmax import MMA_ROWS
 from hwplugin.kernels.mla_tiling import Card, card_of, choose_tiling, tilings
 
 INTERPRETED = not isinstance(mla_attention_kernel, JITFunction)
@@ -109,6 +110,10 @@ def mla_decode(
     tiling = choose_tiling(card, fp8, shape.queries)
     query_tiles, workers = tiling.grid(card, shape.queries)
     notes, partial_out, partial_lse = _carve(workspace, workers, shape, device)
+    # In the lighter forms, ptxas would spill to make room for programs that we never launch.
+    has_spare_registers = shape.latent_dim < _FULL_LATENT or (
+        tiling.queries == MMA_ROWS.value and not fp8
+    )
     mla_attention_kernel[query_tiles, workers](
         q_latent,
         *q_latent.stride()[:2],
@@ -141,8 +146,7 @@ def mla_decode(
         STAGES=tiling.buffers + 1,
         DOT=_DOT_DTYPES[dot_dtype],
         num_warps=tiling.warps,
-        # With a smaller latent, ptxas spills to make room for programs that we never launch.
-        maxnreg=_MAX_REGISTERS if shape.latent_dim < _FULL_LATENT else None,
+        maxnreg=_MAX_REGISTERS if has_spare_registers else None,
     )
     if workers > 1:
         mla_merge_kernel[shape.queries, workers - 1](

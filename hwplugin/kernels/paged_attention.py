@@ -6,7 +6,7 @@ the host's may be upper bounds.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.nn import functional
@@ -28,6 +28,19 @@ class Tile:
     rows: torch.Tensor | slice  # the queries' places in the batch, request by request
     slots: torch.Tensor  # [requests, keys], places in the cache
     bias: torch.Tensor  # [requests, 1, queries, keys], 0 where visible and -inf elsewhere
+    _indices: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+
+    def vector_indices(self, kv_heads: int, heads: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Where keys and values lie in a cache seen as [slots x kv heads x 2, dim].
+
+        They are [requests, kv heads, keys] and [requests x heads, keys], and serve every layer.
+        """
+        if (kv_heads, heads) not in self._indices:
+            kv_head = torch.arange(kv_heads, device=self.slots.device)[:, None]
+            keys = (self.slots[:, None] * kv_heads + kv_head) * 2
+            values = (keys + 1).repeat_interleave(heads // kv_heads, dim=1).flatten(0, 1)
+            self._indices[kv_heads, heads] = keys, values
+        return self._indices[kv_heads, heads]
 
 
 @dataclass(frozen=True)
@@ -148,38 +161,53 @@ def paged_attention(
 
     query and output are [tokens, heads, dim]. cache_rows is [slots, kv heads, key + value].
     """
-    _, heads, key_dim = query.shape
-    kv_heads = cache_rows.shape[1]
     for tile in tiles:
-        requests, _, queries, _ = tile.bias.shape
-        gathered = gather_slots(cache_rows, tile.slots).transpose(1, 2)
-        key, value = gathered[..., :key_dim], gathered[..., key_dim:]
-        if queries == 1:
-            # Heads that share a key act as its queries: one matrix product, not one a head.
-            q = query[tile.rows].view(requests, kv_heads, heads // kv_heads, key_dim)
-            attended = _attend_grouped(q, key, value, tile.bias, scale, soft_cap)
-        else:
-            q = query[tile.rows].view(requests, queries, heads, key_dim).transpose(1, 2)
-            attended = _attend_grouped(q, key, value, tile.bias, scale, soft_cap).transpose(1, 2)
-        output[tile.rows] = attended.reshape(requests * queries, heads, -1)
+        attend = _attend_one_query if tile.bias.shape[2] == 1 else _attend_many_queries
+        output[tile.rows] = attend(query[tile.rows], cache_rows, tile, scale, soft_cap)
 
 
-def _attend_grouped(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    bias: torch.Tensor,
-    scale: float,
-    soft_cap: float | None,
+def _attend_one_query(
+    query: torch.Tensor, cache_rows: torch.Tensor, tile: Tile, scale: float, soft_cap: float | None
 ) -> torch.Tensor:
-    if not soft_cap:
-        return functional.scaled_dot_product_attention(
-            query, key, value, bias, scale=scale, enable_gqa=True
+    """Decode, where torch's fused attention has too few queries to be fast.
+
+    Only the keys are gathered. An embedding bag sums the values where they lie.
+    """
+    requests, heads, dim = query.shape
+    kv_heads = cache_rows.shape[1]
+    vectors = cache_rows.view(-1, dim)
+    key_indices, value_indices = tile.vector_indices(kv_heads, heads)
+    keys = gather_slots(vectors, key_indices).float()
+    scores = query.reshape(requests, kv_heads, -1, dim).float() @ keys.mT
+    weights = _softmax(scores, tile.bias, scale, soft_cap).to(query.dtype).view_as(value_indices)
+    attended = functional.embedding_bag(
+        value_indices, vectors, per_sample_weights=weights, mode="sum"
+    )
+    return attended.view_as(query)
+
+
+def _attend_many_queries(
+    query: torch.Tensor, cache_rows: torch.Tensor, tile: Tile, scale: float, soft_cap: float | None
+) -> torch.Tensor:
+    keys, values = gather_slots(cache_rows, tile.slots).transpose(1, 2).chunk(2, dim=-1)
+    query = query.unflatten(0, (keys.shape[0], -1)).transpose(1, 2)
+    if soft_cap:
+        scores = query.unflatten(1, (keys.shape[1], -1)).float() @ keys[:, :, None].float().mT
+        weights = _softmax(scores, tile.bias[:, :, None], scale, soft_cap)
+        attended = (weights @ values[:, :, None].float()).flatten(1, 2).to(query.dtype)
+    else:
+        attended = functional.scaled_dot_product_attention(
+            query, keys, values, tile.bias, scale=scale, enable_gqa=True
         )
-    grouped = query.unflatten(1, (key.shape[1], -1)).float()
-    scores = grouped @ key[:, :, None].float().mT * (scale / soft_cap)
-    weights = (scores.tanh() * soft_cap + bias[:, :, None]).softmax(-1)
-    return (weights @ value[:, :, None].float()).flatten(1, 2).to(query.dtype)
+    return attended.transpose(1, 2).flatten(0, 1)
+
+
+def _softmax(
+    scores: torch.Tensor, bias: torch.Tensor, scale: float, soft_cap: float | None
+) -> torch.Tensor:
+    if soft_cap:
+        scores, scale = (scores * (scale / soft_cap)).tanh(), soft_cap
+    return bias.add(scores, alpha=scale).softmax(-1)
 
 
 def _softmax_with_lse(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -78,6 +78,9 @@ def test_every_private_name_that_we_rely_on_is_listed():
     attributes = [node for node in NODES if isinstance(node, ast.Attribute)]
     defined = {node.name for node in NODES if isinstance(node, ast.FunctionDef)}
     defined |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    defined |= {
+        node.id for node in NODES if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    }
     borrowed = {node.attr for node in attributes} - defined
     overridden = {
         name

@@ -1,10 +1,12 @@
 """How much of the machine's cores and memory a host worker takes."""
 
+import ctypes
+
 import psutil
 import torch
 from vllm.config import VllmConfig
 from vllm.utils.cpu_resource_utils import get_available_memory
-from vllm.utils.mem_constants import GiB_bytes
+from vllm.utils.mem_constants import GiB_bytes, MiB_bytes
 from vllm.utils.torch_utils import available_cpu_count
 
 from hwplugin import envs
@@ -13,6 +15,18 @@ from hwplugin.errors import BadInputError
 MAX_DEFAULT_CACHE_BYTES = 4 * GiB_bytes
 # The rest is left to activations and to the machine's other work.
 DEFAULT_CACHE_SHARE_OF_FREE_MEMORY = 0.5
+LARGEST_REUSED_BYTES = 32 * MiB_bytes  # the most that glibc allows
+MAX_IDLE_HEAP_BYTES = 256 * MiB_bytes
+# Parameters of mallopt, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+def keep_freed_memory() -> None:
+    """Have malloc reuse activations' memory. Otherwise each layer faults its pages in anew."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, LARGEST_REUSED_BYTES)
+    libc.mallopt(_M_TRIM_THRESHOLD, MAX_IDLE_HEAP_BYTES)
 
 
 def workers_on_this_machine(vllm_config: VllmConfig) -> int:

@@ -39,6 +39,7 @@ class HostWorker(PortableWorker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Run real steps, so that a model which needs a CUDA kernel fails now, not in a request."""
+        resources.keep_freed_memory()
         with self.model_runner.small_warm_up():
             warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)

@@ -11,9 +11,17 @@ MAX_LOGIT_BIAS_TOKENS = 1024
 MAX_STOP_TOKEN_IDS = 128
 # vLLM adds the model's own end tokens to the stop tokens after this check.
 ROOM_FOR_END_TOKENS = 16
+SEEDS = range(-(2**63), 2**63)
 
 
 def refuse_oversized_options(params: Any) -> None:
+    # Each of the n answers takes the next seed.
+    seed = getattr(params, "seed", None)
+    if seed is not None and not SEEDS.start <= seed <= SEEDS.stop - params.n:
+        raise VLLMValidationError(
+            "seed and seed + n - 1 must fit in a signed 64-bit integer. Send a smaller seed.",
+            parameter="seed",
+        )
     limits = {"allowed_token_ids": MAX_ALLOWED_TOKEN_IDS, "logit_bias": MAX_LOGIT_BIAS_TOKENS}
     if getattr(params, "min_tokens", 0):
         limits["stop_token_ids"] = MAX_STOP_TOKEN_IDS - ROOM_FOR_END_TOKENS

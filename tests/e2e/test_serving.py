@@ -46,7 +46,7 @@ def test_it_runs_on_our_classes_with_a_modest_cache(engine):
     assert (worker["worker"], worker["runner"]) == ("HostWorker", "HostModelRunner")
     assert worker["attention"] == ["HWPLUGIN_TORCH_ATTN"]
     assert worker["packed_weights"] == (30 * 4 + 1) * torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    assert worker["unapplied_patches"] == []
+    assert worker["patches_in_wrong_state"] == []
     assert 0 < worker["cache_bytes"] <= 4 << 30
 
 
@@ -86,6 +86,7 @@ def test_bfloat16_is_close_to_float32(engine):
         {"n": 0},
         {"logprobs": 10**6},
         {"seed": INT64_MAX + 1},
+        {"seed": INT64_MAX, "n": 2, "temperature": 1},
         {"bad_words": [""]},
         {"structured_outputs": {"regex": "("}},
         {"structured_outputs": {"json": "{"}},
@@ -104,7 +105,7 @@ def test_a_bad_option_is_refused(engine, options):
         {"logit_bias": dict.fromkeys(range(1024), -100)},
         {"min_tokens": 2, "stop_token_ids": list(range(1000, 1112))},
         {"stop_token_ids": list(range(1000, 1128))},
-        {"seed": INT64_MAX, "n": 2, "temperature": 1},
+        {"seed": INT64_MAX - 1, "n": 2, "temperature": 1},
         {"seed": -INT64_MAX - 1, "temperature": 1},
         {"top_k": 2**40, "temperature": 1},
         {"temperature": 1e-30},

@@ -1,12 +1,10 @@
 """vLLM's sampler, sized by the request state that it keeps on the host but no kernel is given."""
 
-import copy
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState, apply_thinking_budget
@@ -50,14 +48,6 @@ class PortableSampler(Sampler):
         self.thinking_budget_state = _BoundedThinkingBudget(
             self.req_states, vllm_config.reasoning_config
         )
-
-    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
-        seed = sampling_params.seed
-        if seed is not None and not -(2**63) <= seed < 2**63:
-            # Seeds are stored as int64, and `n` adds to a seed after the server has checked it.
-            sampling_params = copy.copy(sampling_params)
-            sampling_params.seed = (seed + 2**63) % 2**64 - 2**63
-        super().add_request(req_idx, sampling_params)
 
     def _sample_random(
         self,

@@ -207,7 +207,7 @@ def test_the_thinking_budget_scans_the_request_not_the_model_length():
 def hostile_requests():
     most = list(range(1024))
     return [
-        *(SamplingParams(seed=seed) for seed in (2**63 - 1, -(2**63), 2**63, 2**64 - 1)),
+        *(SamplingParams(seed=seed) for seed in (2**63 - 1, -(2**63))),
         SamplingParams(temperature=0, logprobs=-1),
         SamplingParams(seed=0, temperature=1e-300, top_p=0.5),
         SamplingParams(seed=0, top_p=1e-300, top_k=2**62, min_p=1),

@@ -1,5 +1,6 @@
 """Which backend serves this machine, and why. Loads neither torch nor vLLM."""
 
+import contextlib
 import ctypes
 import sys
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from hwplugin.errors import InstallationError, UnsupportedError
 SUPPORTED_VLLM = "0.35.0"
 CUDA_DRIVER_LIBRARY = "libcuda.so.1"
 FILESYSTEM_ROOT = Path("/")
-_USE_THE_CPU = "To serve on the CPU instead, set HWPLUGIN_BACKEND=host."
+_USE_THE_CPU = "HWPLUGIN_BACKEND=host serves on the CPU instead, and off disables hwplugin."
 _NO_DRIVER_ERRORS = (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded)
 # Jetson boards have CUDA but no NVML.
 _JETSON_FILES = ("etc/nv_tegra_release", "sys/class/tegra-firmware")
@@ -122,9 +123,23 @@ def _detect_hardware(root: Path) -> Detection:
         return Detection(Backend.CUDA, "this is a Jetson board")
     if count := _count_nvidia_gpus(root):
         return Detection(Backend.CUDA, f"the NVIDIA driver reports {count} GPU(s)")
+    if rival := _active_rival_plugin():
+        return Detection(None, f"the platform plugin {rival} claims this machine")
     if sign := _ASCEND_NPU.find(root):
         return Detection(Backend.ASCEND, f"an Ascend NPU is present ({sign})")
     return Detection(Backend.HOST, "no NVIDIA GPU or Ascend NPU is present")
+
+
+def _active_rival_plugin() -> str | None:
+    """vLLM allows one platform plugin, and another may know a device that we do not."""
+    allowed = envs.VLLM_PLUGINS.get()
+    for plugin in metadata.entry_points(group="vllm.platform_plugins"):
+        if plugin.module != __package__ and (not allowed or plugin.name in allowed.split(",")):
+            # vLLM calls it too, and logs whatever it raises.
+            with contextlib.suppress(Exception):
+                if plugin.load()():
+                    return plugin.name
+    return None
 
 
 def _count_nvidia_gpus(root: Path) -> int:

@@ -161,6 +161,12 @@ TRITON_INTERPRET = EnvVariable(
     default="",
     meaning="Makes Triton interpret kernels. Set to 1 on host when HWPLUGIN_MLA_BACKEND is triton.",
 )
+VLLM_PLUGINS = EnvVariable(
+    "VLLM_PLUGINS",
+    Text(),
+    default="",
+    meaning="The only plugins that vLLM loads, with commas between them. Ours is hwplugin.",
+)
 VLLM_TARGET_DEVICE = EnvVariable(
     "VLLM_TARGET_DEVICE",
     Text(),

@@ -40,6 +40,6 @@ def choose_platform() -> str | None:
     if detection.backend not in PLATFORM_CLASSES:
         raise UnsupportedError(
             f"This release of hwplugin has no {detection.backend} backend ({detection.reason}).",
-            "Set HWPLUGIN_BACKEND=host to serve on the CPU, or off to use another plugin.",
+            "Set HWPLUGIN_BACKEND=host to serve on the CPU, or off to disable hwplugin.",
         )
     return PLATFORM_CLASSES[detection.backend]

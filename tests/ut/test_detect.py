@@ -134,6 +134,22 @@ def test_it_steps_aside_for_vllms_other_builds(machine, name, version):
     assert machine.detect(HWPLUGIN_BACKEND="host").startswith("refused: HWPLUGIN_BACKEND=host")
 
 
+def test_it_yields_a_machine_without_a_gpu_to_an_active_plugin(machine):
+    machine.install_driver()
+    machine.install("rival", "1")
+    machine.write(
+        "site/rival-1.dist-info/entry_points.txt", "[vllm.platform_plugins]\nrival = rival:claim"
+    )
+    machine.write(
+        "site/rival.py", "import os\ndef claim(): return os.environ['RIVAL_PLATFORM'] or None"
+    )
+    claims = {"RIVAL_PLATFORM": "rival.Platform", "STUB_GPU_COUNT": "0"}
+    assert machine.detect(**claims).startswith("None: the platform plugin rival")
+    assert machine.detect(**claims, VLLM_PLUGINS="hwplugin").startswith("host:")
+    assert machine.detect(STUB_GPU_COUNT="0", RIVAL_PLATFORM="").startswith("host:")
+    assert machine.detect(STUB_GPU_COUNT="0").startswith("host:")  # it raises
+
+
 def test_off_steps_aside_whatever_else_is_wrong(machine):
     machine.install("vllm", "0.34.1")
     machine.write("dev/nvidia0")

@@ -19,5 +19,5 @@ case "${1:-}" in
 esac
 ruff check .
 mypy
-lint-imports
+lint-imports --no-logo
 pymarkdown scan README.md docs

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import transformers
 
+from hwplugin.backends.host.resources import compute_threads
 from hwplugin.bench.server import Server, running_server
 from hwplugin.detect import Backend, detect
 from hwplugin.errors import BadInputError, HwpluginError, UnsupportedError
@@ -68,6 +69,8 @@ def compare_with_transformers(
             f"bench serve measures the host backend, which is not in use: {detection.reason}.",
             "Set HWPLUGIN_BACKEND=host.",
         )
+    # The server takes its thread count from the same function.
+    torch.set_num_threads(compute_threads(workers=1))
     report_progress(f"Loading {model} in transformers and in `vllm serve`")
     baseline = _load_baseline(model, dtype)
     rng = random.Random(0)

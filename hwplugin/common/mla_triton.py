@@ -34,19 +34,19 @@ class TritonMLAImpl(PluginMLAImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         vllm_config = get_current_vllm_config()
+        self._device = vllm_config.device_config.device
         self._max_decode_rows = vllm_config.scheduler_config.max_num_seqs * max_decode_query_len(
             vllm_config
         )
 
     def reserve_workspace(self) -> None:
         """vLLM locks its workspace after graph capture, so claim the most that decode needs."""
-        device = next(self.kv_b_proj.parameters()).device
-        self._workspace(self._max_decode_rows, self.num_heads * self.dcp_world_size, device)
+        self._workspace(self._max_decode_rows, self.num_heads * self.dcp_world_size)
 
-    def _workspace(self, rows: int, heads: int, device: torch.device) -> torch.Tensor | None:
+    def _workspace(self, rows: int, heads: int) -> torch.Tensor | None:
         if not is_workspace_manager_initialized():
             return None
-        size = workspace_bytes(rows, heads, self.kv_lora_rank, device)
+        size = workspace_bytes(rows, heads, self.kv_lora_rank, self._device)
         return current_workspace_manager().get_simultaneous(((size,), torch.uint8))[0]
 
     def forward_mqa(
@@ -69,7 +69,7 @@ class TritonMLAImpl(PluginMLAImpl):
             self.scale,
             cache_scale=self.cache_scale(layer),
             causal=attn_metadata.causal,
-            workspace=self._workspace(rows, heads, kv_c_and_k_pe_cache.device),
+            workspace=self._workspace(rows, heads),
         )
 
 

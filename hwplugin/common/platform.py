@@ -19,9 +19,6 @@ class PluginPlatform:
     hwplugin_backend: ClassVar[Backend]
     worker_class: ClassVar[str]
 
-    # vLLM copies these to workers that Ray starts.
-    additional_env_vars: ClassVar[list[str]] = [variable.name for variable in envs.own_variables()]
-
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         if vllm_config.parallel_config.worker_cls == "auto":

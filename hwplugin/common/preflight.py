@@ -1,7 +1,7 @@
 """Checks that the workers run together before weights load."""
 
 import torch
-from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention.mla_attention import get_mla_dims
@@ -17,50 +17,55 @@ from hwplugin.patch.platform import TRITON_MLA
 logger = init_logger(f"vllm.{__name__}")
 
 
-def confirm_mla_kernel(vllm_config: VllmConfig, device: torch.device, fallback: str) -> None:
+def confirm_mla_kernel(
+    vllm_config: VllmConfig, device: torch.device, fallback: str, alone: bool = False
+) -> None:
     """Try our MLA kernel on this device. If any rank finds fault, all ranks take `fallback`.
 
-    `fallback` is a value of HWPLUGIN_MLA_BACKEND. Every rank must call this.
+    `fallback` is a value of HWPLUGIN_MLA_BACKEND. Every rank must call this, unless `alone`.
     """
-    models = _dense_mla_models(vllm_config)
+    models = _mla_models(vllm_config)
     if not models:
         return
     fault = None
     if envs.MLA_CHECK.get():
         with set_current_vllm_config(vllm_config):
-            faults = (_find_fault(vllm_config, model, device) for model in models)
+            faults = (_find_fault(vllm_config, *model, device) for model in models)
             fault = next(filter(None, faults), None)
 
     world = get_world_group()
-    verdicts = [fault] * world.world_size
-    if world.world_size > 1:
-        torch.distributed.all_gather_object(verdicts, fault, group=world.cpu_group)
-    if not any(verdicts):
+    reports = [f"Rank {world.rank}: {fault}" if fault else ""]
+    if world.world_size > 1 and not alone:
+        reports *= world.world_size
+        torch.distributed.all_gather_object(reports, reports[0], group=world.cpu_group)
+    if not any(reports):
         return
     logger.warning(
         "hwplugin's MLA kernel failed its start-up check, so all ranks use "
-        "HWPLUGIN_MLA_BACKEND=%s. %s",
+        "HWPLUGIN_MLA_BACKEND=%s. If the device has not recovered, set that and start again. %s",
         fallback,
-        " ".join(f"Rank {rank}: {verdict}" for rank, verdict in enumerate(verdicts) if verdict),
+        " ".join(filter(None, reports)),
     )
     envs.MLA_BACKEND.set(fallback)
     selector._cached_get_attn_backend.cache_clear()
 
 
-def _dense_mla_models(vllm_config: VllmConfig) -> list[ModelConfig]:
-    draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
-    return [
-        model
-        for model in (vllm_config.model_config, draft)
-        if model is not None and model.use_mla and not hasattr(model.hf_text_config, "index_topk")
-    ]
+def _mla_models(vllm_config: VllmConfig) -> list[tuple[ModelConfig, ParallelConfig]]:
+    """Sparse models count too, since some of their layers may be dense."""
+    models = [(vllm_config.model_config, vllm_config.parallel_config)]
+    if (speculation := vllm_config.speculative_config) and speculation.draft_model_config:
+        parallel = speculation.draft_parallel_config or vllm_config.parallel_config
+        models.append((speculation.draft_model_config, parallel))
+    return [(model, parallel) for model, parallel in models if model.use_mla]
 
 
-def _find_fault(vllm_config: VllmConfig, model: ModelConfig, device: torch.device) -> str | None:
-    parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
+def _find_fault(
+    vllm_config: VllmConfig, model: ModelConfig, parallel: ParallelConfig, device: torch.device
+) -> str | None:
+    cache = vllm_config.cache_config
     heads = model.get_num_attention_heads(parallel)
-    dims = get_mla_dims(model)
     try:
+        dims = get_mla_dims(model)
         backend = selector.get_attn_backend(
             dims.kv_lora_rank + dims.qk_rope_head_dim,
             model.dtype,
@@ -68,8 +73,9 @@ def _find_fault(vllm_config: VllmConfig, model: ModelConfig, device: torch.devic
             use_mla=True,
             num_heads=heads,
         )
-    except (ValueError, HwpluginError):
-        return None  # the layer that meets this refusal will report it
+    # Either the model builds attention of its own, or the layer will report this refusal.
+    except (AttributeError, ValueError, HwpluginError):
+        return None
     if backend.get_name() != TRITON_MLA.name:
         return None
 
@@ -81,7 +87,7 @@ def _find_fault(vllm_config: VllmConfig, model: ModelConfig, device: torch.devic
         model.dtype,
         current_platform.fp8_dtype() if quantized else model.dtype,
         heads * parallel.decode_context_parallel_size,
-        sorted({1, max_decode_query_len(vllm_config)}),
+        range(1, max_decode_query_len(vllm_config) + 1),
         cache.block_size,
         dims.kv_lora_rank,
         dims.qk_rope_head_dim,

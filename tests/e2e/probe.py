@@ -24,7 +24,11 @@ class Probe:
             "runner": type(self.model_runner).__name__,
             "communicator": type(get_tp_group().device_communicator).__name__,
             "attention": sorted({x.attn_backend.get_name() for x in self._attention_layers()}),
-            "unapplied_patches": [p.name for p in worker_patches.PATCHES if not p.is_applied()],
+            "patches_in_wrong_state": [
+                patch.name
+                for patch in worker_patches.PATCHES
+                if patch.is_applied() != ("host" in patch.backends)
+            ],
             "cache_bytes": sum(storages.values()),
             "cache_groups": len(self.model_runner.kv_cache_config.kv_cache_groups),
             "packed_weights": sum(weight.is_mkldnn for weight in self.get_model().parameters()),

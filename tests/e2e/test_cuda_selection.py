@@ -85,9 +85,15 @@ def test_the_mla_setting_reaches_the_compile_cache_key(report):
     assert keys["flag"] == keys["auto"]
 
 
-def test_our_classes_extend_vllms_and_patch_nothing(report):
+def test_the_checkpoint_executor_keeps_vllms_worker_and_so_its_kernel(report):
+    assert report["workers"]["checkpoint executor"] == "vllm.v1.worker.gpu_worker.Worker"
+    assert report["checkpoint executor"] == report["vllm"]
+
+
+def test_our_classes_extend_vllms(report):
     assert report["is_cuda"]
-    assert report["applied_patches"] == []
+    assert report["applied_patches"] == ["elastic-communicator"]
+    assert report["elastic_accepts_communicator"]
     parents = {
         "platform.CudaPlatform": "platforms.cuda.NvmlCudaPlatform",
         "worker.CudaWorker": "gpu_worker.Worker",

@@ -67,5 +67,5 @@ def test_one_ranks_faulty_kernel_moves_all_ranks_off_it(start_engine, tiny_model
         workers = engine.ask_workers("describe")
         assert [worker["attention"] for worker in workers] == [["HWPLUGIN_TORCH_MLA"]] * 2
         assert [worker["communicator"] for worker in workers] == ["HostCommunicator"] * 2
-        assert [worker["unapplied_patches"] for worker in workers] == [[], []]
+        assert [worker["patches_in_wrong_state"] for worker in workers] == [[], []]
         parity.assert_float32_parity(parity.load_reference(model), engine.greedy(PROMPTS, 8))

@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 CAPABILITY = divmod(int(os.environ["STUB_CAPABILITY"]), 10)
+CHECKPOINT_EXECUTOR = "vllm.v1.executor.cuda_checkpoint_executor.CUDACheckpointExecutor"
 CASES = {
     "auto": {},
     "fp8": {"kv_cache_dtype": "fp8"},
@@ -24,6 +25,7 @@ CASES = {
     "flag": {"attention_backend": "TRITON_MLA"},
     "window": {"window": 64},
     "triton window": {"setting": "triton", "window": 64},
+    "checkpoint executor": {"distributed_executor_backend": CHECKPOINT_EXECUTOR},
     "failed check": {"check": True, "setting": "triton"},
 }
 
@@ -62,7 +64,7 @@ def build_layer(model, setting="auto", window=None, check=False, **engine_argume
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm.v1.attention import selector
 
-    from hwplugin.common.preflight import confirm_mla_kernel
+    from hwplugin.backends.cuda.worker import CudaWorker
 
     os.environ["HWPLUGIN_MLA_BACKEND"] = setting
     selector._cached_get_attn_backend.cache_clear()
@@ -72,7 +74,11 @@ def build_layer(model, setting="auto", window=None, check=False, **engine_argume
         init_distributed_environment(1, 0, f"file://{sys.argv[2]}.store", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
         if check:  # no kernel can run on the stub, so this is a real failure
-            confirm_mla_kernel(config, torch.device("cpu"), fallback="vllm")
+            worker = CudaWorker(config, local_rank=0, rank=0, distributed_init_method="")
+            worker.device = torch.device("cpu")
+            worker.model_runner = mock.Mock(intermediate_tensors=None)  # the layer is built below
+            with mock.patch("torch._C._accelerator_setAllocatorSettings"):
+                worker.load_model()
         layer = MLAAttention(
             num_heads=16,
             scale=0.1,
@@ -106,7 +112,7 @@ def compile_key():
 
 def describe_classes(config):
     from vllm.config import set_current_vllm_config
-    from vllm.distributed import get_tp_group
+    from vllm.distributed import get_tp_group, stateless_coordinator
     from vllm.platforms import current_platform
     from vllm.utils.import_utils import resolve_obj_by_qualname
     from vllm.v1.worker.worker_base import WorkerWrapperBase
@@ -124,6 +130,8 @@ def describe_classes(config):
         with mock.patch("torch.Stream"), mock.patch("torch.Event"), mock.patch("torch.cuda.Stream"):
             runner = wrapper.worker._make_model_runner()
     return {
+        "elastic_accepts_communicator": stateless_coordinator.CudaCommunicator
+        is type(communicator),
         "is_cuda": current_platform.is_cuda(),
         "applied_patches": [patch.name for patch in worker_patches.PATCHES if patch.is_applied()],
         "classes": [
@@ -134,7 +142,7 @@ def describe_classes(config):
 
 
 def main(model, report_path):
-    report = {"compile_keys": {}}
+    report = {"compile_keys": {}, "workers": {}}
     describe_the_card_to_torch()
     with GpuTensorsOnCpu():
         for name, case in CASES.items():
@@ -142,6 +150,7 @@ def main(model, report_path):
                 config, report[name] = build_layer(model, **case)
             except Exception as error:
                 report[name] = {"error": f"{type(error).__name__}: {error}"}
+            report["workers"][name] = config.parallel_config.worker_cls
             report["compile_keys"][name] = compile_key()
         report.update(describe_classes(config))
     Path(report_path).write_text(json.dumps(report))

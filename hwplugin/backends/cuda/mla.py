@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 
+from vllm.config import get_current_vllm_config
 from vllm.platforms.interface import DeviceCapability
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from hwplugin import envs
+from hwplugin.backends.cuda.worker import CudaWorker
 from hwplugin.common.selection import announce, objections, require
 from hwplugin.patch.platform import TORCH_MLA, TRITON_MLA
 
@@ -40,6 +43,9 @@ def choose_mla_backend(
         return announce(stock, f"it is vLLM's choice on {card}")
     if found := objections(TRITON_MLA, layer):
         return announce(stock, f"our kernel cannot serve this layer ({found})")
+    worker_class = get_current_vllm_config().parallel_config.worker_cls
+    if not issubclass(resolve_obj_by_qualname(worker_class), CudaWorker):
+        return announce(stock, f"{worker_class} would not check our kernel before using it")
     return announce(TRITON_MLA.path, f"it replaces vLLM's TRITON_MLA on {card}")
 
 

@@ -9,7 +9,11 @@ from hwplugin.common.platform import PluginPlatform
 from hwplugin.detect import Backend
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
+
+CHECKPOINT_EXECUTOR = "vllm.v1.executor.cuda_checkpoint_executor"
+STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
 
 
 class CudaPlatform(PluginPlatform, cuda.CudaPlatform):
@@ -17,6 +21,16 @@ class CudaPlatform(PluginPlatform, cuda.CudaPlatform):
 
     hwplugin_backend = Backend.CUDA
     worker_class = "hwplugin.backends.cuda.worker.CudaWorker"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        parallel = vllm_config.parallel_config
+        # That executor refuses every worker class but vLLM's own.
+        if parallel.worker_cls == "auto" and CHECKPOINT_EXECUTOR in str(
+            parallel.distributed_executor_backend
+        ):
+            parallel.worker_cls = STOCK_WORKER
+        super().check_and_update_config(vllm_config)
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

@@ -14,7 +14,6 @@ class CudaWorker(Worker):
         return CudaModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        # A worker that joins a running elastic deployment would wait for its peers in vain.
-        if not load_dummy_weights:
-            confirm_mla_kernel(self.vllm_config, self.device, fallback="vllm")
+        # Dummy weights mark a worker that joins an elastic deployment, whose peers are serving.
+        confirm_mla_kernel(self.vllm_config, self.device, fallback="vllm", alone=load_dummy_weights)
         super().load_model(load_dummy_weights=load_dummy_weights)

@@ -1,15 +1,15 @@
-"""What a worker needs before vLLM imports the worker class. CUDA needs none of it."""
+"""What a worker needs before vLLM imports the worker class."""
 
 import pkgutil
 
 from hwplugin.detect import Backend
 from hwplugin.patch import platform
 from hwplugin.patch.registry import Registration, apply_patches
-from hwplugin.patch.worker import host_streams, portable
+from hwplugin.patch.worker import cuda, host_streams, portable
 
 _HOST = frozenset({Backend.HOST})
 
-PATCHES = (*host_streams.PATCHES, *portable.PATCHES)
+PATCHES = (*cuda.PATCHES, *host_streams.PATCHES, *portable.PATCHES)
 
 # Mappings from the name of one of vLLM's Triton kernels to its torch form.
 KERNEL_TABLES = (

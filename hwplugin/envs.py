@@ -149,6 +149,13 @@ HOST_PACK_WEIGHTS = EnvVariable(
     meaning="Keep host's linear weights in oneDNN's layout, which is faster. "
     "Turn it off to read, save or reload the weights of a running engine.",
 )
+HOST_C_DECODE = EnvVariable(
+    "HWPLUGIN_HOST_C_DECODE",
+    Boolean(),
+    default=True,
+    meaning="Build host's decode attention with gcc at start-up, if there is a gcc. "
+    "Otherwise it runs in torch, which is slower.",
+)
 OMP_NUM_THREADS = EnvVariable(
     "OMP_NUM_THREADS",
     Text(),

@@ -5,7 +5,7 @@ the host's may be upper bounds.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,7 +13,7 @@ from torch.nn import functional
 
 # Long prompts are cut into runs of queries. Each run skips the keys after it, and its mask and
 # scores stay small.
-MAX_TILE_QUERIES = 256
+MAX_TILE_QUERIES = 128
 # Requests share a tile while it gathers at most this many keys, padding included.
 MAX_TILE_KEYS = 16384
 # Gathering this many keys of padding costs about as much as launching one more tile.
@@ -149,24 +149,7 @@ def gather_slots(cache_rows: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
     return cache_rows.index_select(0, slots.flatten()).unflatten(0, slots.shape)
 
 
-def paged_attention(
-    query: torch.Tensor,
-    cache_rows: torch.Tensor,
-    tiles: Sequence[Tile],
-    scale: float,
-    output: torch.Tensor,
-    soft_cap: float | None = None,
-) -> None:
-    """Grouped-query attention into `output`.
-
-    query and output are [tokens, heads, dim]. cache_rows is [slots, kv heads, key + value].
-    """
-    for tile in tiles:
-        attend = _attend_one_query if tile.bias.shape[2] == 1 else _attend_many_queries
-        output[tile.rows] = attend(query[tile.rows], cache_rows, tile, scale, soft_cap)
-
-
-def _attend_one_query(
+def attend_one_query(
     query: torch.Tensor, cache_rows: torch.Tensor, tile: Tile, scale: float, soft_cap: float | None
 ) -> torch.Tensor:
     """Decode, where torch's fused attention has too few queries to be fast.
@@ -200,6 +183,24 @@ def _attend_many_queries(
             query, keys, values, tile.bias, scale=scale, enable_gqa=True
         )
     return attended.transpose(1, 2).flatten(0, 1)
+
+
+def paged_attention(
+    query: torch.Tensor,
+    cache_rows: torch.Tensor,
+    tiles: Sequence[Tile],
+    scale: float,
+    output: torch.Tensor,
+    soft_cap: float | None = None,
+    decode: Callable[..., torch.Tensor] = attend_one_query,
+) -> None:
+    """Grouped-query attention into `output`.
+
+    query and output are [tokens, heads, dim]. cache_rows is [slots, kv heads, key + value].
+    """
+    for tile in tiles:
+        attend = decode if tile.bias.shape[2] == 1 else _attend_many_queries
+        output[tile.rows] = attend(query[tile.rows], cache_rows, tile, scale, soft_cap)
 
 
 def _softmax(

@@ -16,7 +16,13 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from hwplugin.errors import UnsupportedError
-from hwplugin.kernels.paged_attention import Tile, paged_attention, plan_tiles, write_slots
+from hwplugin.kernels.paged_attention import (
+    Tile,
+    attend_one_query,
+    paged_attention,
+    plan_tiles,
+    write_slots,
+)
 from hwplugin.patch.platform import TORCH_ATTENTION
 
 
@@ -67,6 +73,8 @@ def _slot_rows(kv_cache: torch.Tensor) -> torch.Tensor:
 
 
 class TorchAttentionImpl(AttentionImpl):
+    decode = staticmethod(attend_one_query)
+
     def __init__(
         self,
         num_heads: int,
@@ -85,7 +93,7 @@ class TorchAttentionImpl(AttentionImpl):
         if unsupported := [name for name, value in options.items() if value is not None]:
             raise UnsupportedError(
                 f"This model's attention needs {', '.join(unsupported)}, which "
-                f"{TORCH_ATTENTION.name} does not have.",
+                "hwplugin's torch attention does not have.",
                 "Serve it on the CUDA backend.",
             )
         self.num_heads = num_heads
@@ -121,7 +129,9 @@ class TorchAttentionImpl(AttentionImpl):
         if attn_metadata is None:  # a profiling run, before the cache exists
             return output.zero_()
         tiles = attn_metadata.tiles_by_window[self.window]
-        paged_attention(query, _slot_rows(kv_cache), tiles, self.scale, output, self.soft_cap)
+        paged_attention(
+            query, _slot_rows(kv_cache), tiles, self.scale, output, self.soft_cap, self.decode
+        )
         return output
 
 

@@ -44,7 +44,7 @@ def test_it_runs_on_our_classes_with_a_modest_cache(engine):
     assert_still_serves(engine)
     [worker] = engine.ask_workers("describe")
     assert (worker["worker"], worker["runner"]) == ("HostWorker", "HostModelRunner")
-    assert worker["attention"] == ["HWPLUGIN_TORCH_ATTN"]
+    assert worker["attention"] == ["HWPLUGIN_HOST_ATTN"]
     assert worker["packed_weights"] == (30 * 4 + 1) * torch.ops.mkldnn._is_mkldnn_bf16_supported()
     assert worker["patches_in_wrong_state"] == []
     assert 0 < worker["cache_bytes"] <= 4 << 30
@@ -52,7 +52,7 @@ def test_it_runs_on_our_classes_with_a_modest_cache(engine):
 
 def test_the_log_gives_each_choice_and_warning_once(engine):
     assert engine.log.count("hwplugin uses its host backend: HWPLUGIN_BACKEND=host") == 1
-    assert engine.log.count("hwplugin uses HWPLUGIN_TORCH_ATTN") == 1
+    assert engine.log.count("hwplugin uses HWPLUGIN_HOST_ATTN") == 1
     assert engine.log.count("Did you mean HWPLUGIN_MLA_BACKEND?") == 1
 
 

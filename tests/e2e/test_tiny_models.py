@@ -41,9 +41,14 @@ def test_mla_in_bfloat16(start_engine, tiny_model, path):
 
 def test_sliding_and_full_layers_with_a_soft_cap(start_engine, tiny_model):
     model = tiny_model("gemma2")
-    settings = {"HWPLUGIN_HOST_PACK_WEIGHTS": "no", "HWPLUGIN_HOST_THREADS": "3"}
+    settings = {
+        "HWPLUGIN_HOST_PACK_WEIGHTS": "no",
+        "HWPLUGIN_HOST_THREADS": "3",
+        "HWPLUGIN_HOST_C_DECODE": "off",
+    }
     with start_engine(model, *FLAGS, "--dtype", "float32", **settings) as engine:
         [worker] = engine.ask_workers("describe")
+        assert worker["attention"] == ["HWPLUGIN_TORCH_ATTN"]
         assert (worker["cache_groups"], worker["packed_weights"], worker["threads"]) == (2, 0, 3)
         parity.assert_float32_parity(parity.load_reference(model), engine.greedy(PROMPTS, 40))
 

@@ -1,9 +1,12 @@
 """The host backend's share of the machine, and what it refuses."""
 
 import pytest
+import torch
 from vllm.exceptions import VLLMValidationError
+from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from hwplugin.backends.host import limits, resources
+from hwplugin.backends.host.attention import choose_attention_backend
 from hwplugin.errors import BadInputError, UnsupportedError
 from hwplugin.portable.attention import TorchAttentionImpl
 
@@ -28,6 +31,16 @@ def test_every_worker_gets_a_thread(monkeypatch):
     assert resources.compute_threads(workers=10_000) == 1
     monkeypatch.setenv("HWPLUGIN_HOST_THREADS", "7")
     assert resources.compute_threads(workers=10_000) == 7
+
+
+def test_without_a_compiler_attention_runs_in_torch(monkeypatch, tmp_path):
+    def choose(head_size):
+        layer = AttentionSelectorConfig(head_size, torch.float32, "auto", None)
+        return choose_attention_backend(layer).rpartition(".")[2]
+
+    assert choose(head_size=40) == "HostAttentionBackend"
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert choose(head_size=48) == "TorchAttentionBackend"
 
 
 def test_images_are_a_client_error():

@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from hwplugin.errors import UnsupportedError
+from hwplugin.kernels import host_decode
 from hwplugin.kernels import paged_attention as attention
 
 PAGE = 16
@@ -53,16 +55,46 @@ class Batch:
     ("window", "soft_cap", "slack"),
     [(None, None, 0), (24, None, 0), (None, 2.0, 5), (1, 2.0, 0), (24, None, 5)],
 )
-def test_grouped_query_attention(window, soft_cap, slack):
+@pytest.mark.parametrize(
+    "decode", [attention.attend_one_query, host_decode.attend_one_query], ids=["torch", "c"]
+)
+def test_grouped_query_attention(window, soft_cap, slack, decode):
     batch = Batch(MIXED_BATCH, (2, 16), window, slack)
     query = torch.randn(len(batch.visible), 6, 8)
     output = torch.full_like(query, torch.nan)
-    attention.paged_attention(query, batch.cache, batch.tiles, SCALE, output, soft_cap)
+    attention.paged_attention(query, batch.cache, batch.tiles, SCALE, output, soft_cap, decode)
     expected = [
         attend(q, *rows.repeat_interleave(3, dim=1).chunk(2, dim=-1), soft_cap)[0]
         for q, rows in zip(query, batch.visible, strict=True)
     ]
     assert_close(output, torch.stack(expected))
+
+
+@pytest.mark.parametrize("sharpness", [1, 300])
+def test_c_decode_in_bfloat16_rounds_only_its_result(sharpness):
+    batch = Batch([(700, 1), (680, 1), (1, 1)], (2, 160))
+    cache = batch.cache.bfloat16()
+    query = (sharpness * torch.randn(3, 10, 160)).bfloat16()[
+        ..., :80
+    ]  # strided, as from a joined projection
+    output = torch.empty_like(query)
+    attention.paged_attention(
+        query, cache, batch.tiles, SCALE, output, None, host_decode.attend_one_query
+    )
+    for actual, q, rows in zip(output, query, batch.visible, strict=True):
+        keys, values = rows.bfloat16().float().repeat_interleave(5, dim=1).chunk(2, dim=-1)
+        assert_close(actual.float(), attend(q.float(), keys, values)[0], rtol=2**-8, atol=1e-3)
+
+
+def test_c_decode_says_why_it_cannot_be_used(monkeypatch, tmp_path):
+    batch = Batch([(5, 1)], (1, 16))
+    with pytest.raises(UnsupportedError, match="contiguous CPU cache"):
+        host_decode.attend_one_query(torch.ones(1, 1, 8), batch.cache[::2], batch.tiles[0], 1, None)
+    with pytest.raises(UnsupportedError, match=r"no torch\.float16 form"):
+        host_decode.build(torch.float16, 8)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UnsupportedError, match=r"could not be built.*Install gcc"):
+        host_decode.build(torch.float32, 24)
 
 
 def test_mla_decode_with_empty_requests_and_several_tokens():

@@ -9,7 +9,6 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from hwplugin import envs
 from hwplugin.common.platform import PluginPlatform
 from hwplugin.detect import Backend
-from hwplugin.patch.platform import TORCH_ATTENTION
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -40,6 +39,21 @@ class HostPlatform(PluginPlatform, Platform):
     @classmethod
     def import_kernels(cls) -> None:
         """The wheel's compiled operators are all for CUDA."""
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        from hwplugin.backends.host import norm
+
+        super().import_ir_kernels()
+        norm.register()
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> Any:
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        from hwplugin.backends.host import norm
+
+        return IrOpPriorityConfig.with_default(["native"], rms_norm=[norm.PROVIDER, "native"])
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
@@ -112,18 +126,11 @@ class HostPlatform(PluginPlatform, Platform):
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
+        from hwplugin.backends.host.attention import choose_attention_backend
         from hwplugin.backends.host.mla import choose_mla_backend
-        from hwplugin.common.selection import require
 
-        if attn_selector_config.use_mla:
-            return choose_mla_backend(attn_selector_config)
-        reason = "host runs attention in torch"
-        return require(
-            TORCH_ATTENTION,
-            attn_selector_config,
-            reason,
-            "Remove --kv-cache-dtype if you gave it, or serve the model on CUDA.",
-        )
+        choose = choose_mla_backend if attn_selector_config.use_mla else choose_attention_backend
+        return choose(attn_selector_config)
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:

@@ -19,7 +19,12 @@ TORCH_ATTENTION = Registration(
     "hwplugin.portable.attention.TorchAttentionBackend",
     frozenset({Backend.HOST}),
 )
-ATTENTION_BACKENDS = (TRITON_MLA, TORCH_MLA, TORCH_ATTENTION)
+HOST_ATTENTION = Registration(
+    "HWPLUGIN_HOST_ATTN",
+    "hwplugin.backends.host.attention.HostAttentionBackend",
+    frozenset({Backend.HOST}),
+)
+ATTENTION_BACKENDS = (TRITON_MLA, TORCH_MLA, TORCH_ATTENTION, HOST_ATTENTION)
 
 # vLLM's hooks cover all that these processes need.
 PATCHES: tuple[Patch, ...] = ()

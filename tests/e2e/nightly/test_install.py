@@ -19,7 +19,9 @@ def built_wheel(folder):
     uv("build", "--quiet", "--out-dir", folder, REPOSITORY)  # by way of the source archive
     [wheel] = folder.glob("*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert all(name.endswith(".py") or ".dist-info/" in name for name in archive.namelist())
+        assert all(
+            name.endswith((".py", ".c")) or ".dist-info/" in name for name in archive.namelist()
+        )
     return wheel
 
 
@@ -45,3 +47,4 @@ def test_a_fresh_install_answers_a_chat_request(tmp_path, monkeypatch, source):
         answer = Engine(server).chat("What is the capital of France?", temperature=0, max_tokens=16)
     assert "Paris" in answer
     assert "hwplugin uses its" in log.read_text()
+    assert "could not be built" not in log.read_text()

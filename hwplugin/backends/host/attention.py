@@ -1,0 +1,38 @@
+"""Grouped-query attention on host: the portable form, with its decode in C where gcc allows."""
+
+from typing import TYPE_CHECKING
+
+from hwplugin import envs
+from hwplugin.common.selection import require
+from hwplugin.errors import UnsupportedError
+from hwplugin.kernels import host_decode
+from hwplugin.patch.platform import HOST_ATTENTION, TORCH_ATTENTION
+from hwplugin.portable.attention import TorchAttentionBackend, TorchAttentionImpl
+
+if TYPE_CHECKING:
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+
+class HostAttentionImpl(TorchAttentionImpl):
+    decode = staticmethod(host_decode.attend_one_query)
+
+
+class HostAttentionBackend(TorchAttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return HOST_ATTENTION.name
+
+    @staticmethod
+    def get_impl_cls() -> type[HostAttentionImpl]:
+        return HostAttentionImpl
+
+
+def choose_attention_backend(layer: "AttentionSelectorConfig") -> str:
+    remedy = "Remove --kv-cache-dtype if you gave it, or serve the model on CUDA."
+    if not envs.HOST_C_DECODE.get():
+        return require(TORCH_ATTENTION, layer, "HWPLUGIN_HOST_C_DECODE is off", remedy)
+    try:
+        host_decode.build(layer.dtype, layer.head_size)
+    except UnsupportedError as error:
+        return require(TORCH_ATTENTION, layer, str(error).rstrip("."), remedy)
+    return require(HOST_ATTENTION, layer, "gcc built its decode kernel for this CPU", remedy)

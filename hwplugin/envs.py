@@ -73,7 +73,7 @@ class Integer:
 
 
 class Text:
-    """For vendors' variables, whose owners judge the value."""
+    """For paths, and for vendors' variables, whose owners judge the value."""
 
     name: ClassVar[str] = "text"
     allowed = "any text"
@@ -90,6 +90,7 @@ class EnvVariable(Generic[Value]):
     meaning: str
     sensitive: bool = False
     changes_compiled_code: bool = False
+    same_on_all_ranks: bool = False
 
     @property
     def text(self) -> str:
@@ -128,6 +129,37 @@ MLA_BACKEND = EnvVariable(
     meaning="The MLA decode kernel: triton is ours (interpreted on host), torch is plain torch, "
     "vllm is vLLM's own choice (CUDA only).",
     changes_compiled_code=True,
+    same_on_all_ranks=True,
+)
+DCP_MERGE = EnvVariable(
+    "HWPLUGIN_DCP_MERGE",
+    Choice((AUTO, "a2a", "ag_rs", "peer", "vllm")),
+    default=AUTO,
+    meaning="How ranks merge MLA outputs under -dcp: a2a in one collective, ag_rs in two, "
+    "peer through each other's memory, vllm as vLLM does.",
+    changes_compiled_code=True,
+    same_on_all_ranks=True,
+)
+RANK_TIMEOUT = EnvVariable(
+    "HWPLUGIN_RANK_TIMEOUT",
+    Integer(5, 3600),
+    default=30,
+    meaning="Seconds that a rank waits for a silent one: in the start-up comparison, "
+    "in the peer merge, and before it takes a node that does not answer for lost.",
+)
+RANK_WATCH = EnvVariable(
+    "HWPLUGIN_RANK_WATCH",
+    Boolean(),
+    default=True,
+    meaning="Stop every node's ranks when one rank of a deployment over several nodes is lost.",
+    same_on_all_ranks=True,
+)
+CACHE_DIR = EnvVariable(
+    "HWPLUGIN_CACHE_DIR",
+    Text(),
+    default="",
+    meaning="Where libraries that are built on first use are kept. "
+    "By default, hwplugin in XDG_CACHE_HOME.",
 )
 MLA_CHECK = EnvVariable(
     "HWPLUGIN_MLA_CHECK",
@@ -155,6 +187,12 @@ HOST_C_DECODE = EnvVariable(
     default=True,
     meaning="Build host's decode attention with gcc at start-up, if there is a gcc. "
     "Otherwise it runs in torch, which is slower.",
+)
+XDG_CACHE_HOME = EnvVariable(
+    "XDG_CACHE_HOME",
+    Text(),
+    default="",
+    meaning="The user's cache folder. By default, ~/.cache.",
 )
 OMP_NUM_THREADS = EnvVariable(
     "OMP_NUM_THREADS",

@@ -24,3 +24,7 @@ class UnsupportedError(HwpluginError):
 
 class InstallationError(HwpluginError):
     """A driver, library or package is missing, broken or of the wrong version."""
+
+
+class CommunicationError(HwpluginError):
+    """Ranks cannot reach each other, or do not agree."""

@@ -60,27 +60,30 @@ def plan_tiles(
     page_size: int,
     dtype: torch.dtype,
     window: int | None = None,
+    row_lens: torch.Tensor | None = None,
 ) -> list[Tile]:
     """Plan one step of causal attention, once for all layers that share the block table.
 
     A request's queries are its last tokens. Each sees `window` keys at most, its own included.
+    Where the cache holds only a shard, `row_lens` gives each query's number of visible keys.
     """
     runs = sorted(
-        _runs(query_starts, max_seq_lens, window), key=lambda run: (run.queries, -run.keys)
+        _runs(query_starts, max_seq_lens, window, is_shard=row_lens is not None),
+        key=lambda run: (run.queries, -run.keys),
     )
     return [
-        _build_tile(group, seq_lens, block_table, page_size, dtype, window)
+        _build_tile(group, seq_lens, block_table, page_size, dtype, window, row_lens)
         for group in _group_runs(runs)
     ]
 
 
 def _runs(
-    query_starts: Sequence[int], max_seq_lens: Sequence[int], window: int | None
+    query_starts: Sequence[int], max_seq_lens: Sequence[int], window: int | None, is_shard: bool
 ) -> Iterator[_Run]:
     for request, (start, end) in enumerate(itertools.pairwise(query_starts)):
         for first_row in range(start, end, MAX_TILE_QUERIES):
             queries = min(MAX_TILE_QUERIES, end - first_row)
-            later_queries = end - first_row - queries
+            later_queries = 0 if is_shard else end - first_row - queries
             keys = max(1, max_seq_lens[request] - later_queries)
             if window is not None:
                 keys = min(keys, window + queries - 1)
@@ -110,6 +113,7 @@ def _build_tile(
     page_size: int,
     dtype: torch.dtype,
     window: int | None,
+    row_lens: torch.Tensor | None,
 ) -> Tile:
     device = seq_lens.device
     queries, keys = runs[0].queries, runs[0].keys
@@ -118,9 +122,13 @@ def _build_tile(
 
     # Take the last `keys` positions that the run can see. Those before the first visible one
     # repeat it, so no slot is read that another request wrote and that might hold NaN.
-    end = seq_lens[requests] - later_queries
+    if row_lens is None:
+        end = seq_lens[requests] - later_queries
+        query_positions = end + torch.arange(-queries, 0, device=device)
+    else:
+        query_positions = row_lens[first_rows + torch.arange(queries, device=device)] - 1
+        end = query_positions[:, -1:] + 1
     key_positions = end + torch.arange(-keys, 0, device=device)
-    query_positions = end + torch.arange(-queries, 0, device=device)
     positions = key_positions.clamp(min=0)
     if window is not None:
         positions = positions.maximum(query_positions[:, :1] - window + 1)

@@ -1,0 +1,102 @@
+"""Builds the libraries in csrc/ on first use, and keeps them by the hash of what went in."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import filelock
+
+from hwplugin import envs
+from hwplugin.errors import UnsupportedError
+
+SOURCES = Path(__file__).resolve().parent.parent / "csrc"
+BUILD_SECONDS = 300
+_X86_FLAGS = ("-mprefer-vector-width=512",)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    # Arguments that make it print all that decides its output, beside the sources and the flags.
+    identify: tuple[str, ...]
+    remedy: str
+
+
+def gcc() -> Compiler:
+    """For this very CPU. The predefined macros name its instructions, so a cache can be shared."""
+    flags = ("-O3", "-march=native", "-fno-trapping-math", "-shared", "-fPIC")
+    return Compiler(
+        ("gcc", *flags, *(_X86_FLAGS if platform.machine() == "x86_64" else ())),
+        identify=("-E", "-dM", "-x", "c", os.devnull),
+        remedy="Install gcc.",
+    )
+
+
+def nvcc(capabilities: Sequence[int]) -> Compiler:
+    """The one that comes with vLLM matches torch's CUDA, so it goes before the one on PATH."""
+    try:
+        files = metadata.files("nvidia-cuda-nvcc") or []
+    except metadata.PackageNotFoundError:
+        files = []
+    bundled = next((str(file.locate()) for file in files if file.name == "nvcc"), None)
+    program = bundled or shutil.which("nvcc") or "nvcc"
+    libraries = Path(program).parent.parent / "lib"
+    targets = (f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in capabilities)
+    return Compiler(
+        (program, "-O3", "-shared", "-Xcompiler=-fPIC", f"-L{libraries}", *targets),
+        identify=("--version",),
+        remedy="Install g++, and nvcc 12.8 or newer.",
+    )
+
+
+def cache_folder() -> Path:
+    if chosen := envs.CACHE_DIR.get():
+        return Path(chosen).expanduser()
+    return Path(envs.XDG_CACHE_HOME.get() or "~/.cache").expanduser() / "hwplugin"
+
+
+def build(compiler: Compiler, source: str, flags: Sequence[str] = ()) -> Path:
+    """The library's path. Ranks that ask at once wait for the one that builds it."""
+    command = [*compiler.command, str(SOURCES / source), *flags, "-lm"]
+    key = hashlib.sha256(repr((compiler.command, flags)).encode())
+    key.update(_run([*compiler.command, *compiler.identify], source, compiler).encode())
+    for path in (SOURCES / source, *sorted(SOURCES.glob("*.h"))):
+        key.update(path.read_bytes())
+    library = cache_folder() / f"{Path(source).stem}-{key.hexdigest()[:16]}.so"
+    if library.exists():
+        return library
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(library.with_suffix(".lock"), timeout=2 * BUILD_SECONDS):
+        if not library.exists():
+            # A build that is cut short must not be found under the final name.
+            unfinished = library.with_suffix(".partial")
+            _run([*command, "-o", str(unfinished)], source, compiler)
+            unfinished.replace(library)
+    return library
+
+
+def load(compiler: Compiler, source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(build(compiler, source, flags)))
+    except OSError as error:
+        raise UnsupportedError(
+            f"The library built from {source} could not be stored or loaded: {error}.",
+            f"Empty {cache_folder()}, or set HWPLUGIN_CACHE_DIR to a folder that can be written.",
+        ) from None
+
+
+def _run(command: Sequence[str], source: str, compiler: Compiler) -> str:
+    try:
+        return subprocess.run(
+            command, check=True, capture_output=True, text=True, timeout=BUILD_SECONDS
+        ).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        cause = str(getattr(error, "stderr", None) or error).strip()
+        raise UnsupportedError(f"{source} could not be built: {cause}.", compiler.remedy) from None

@@ -123,14 +123,14 @@ def dcp_merge_kernel(
 
 def pack(partials: Partials, values: torch.Tensor | None, lses: torch.Tensor) -> None:
     tokens, heads, dim = partials.values.shape
+    lengths = (partials.seq_lens, partials.query_starts)
     dcp_pack_kernel[tokens, triton.cdiv(heads, TILE_HEADS)](
         partials.values,
         *partials.values.stride()[:2],
         partials.lse,
         *partials.lse.stride(),
         partials.lse_scale,
-        partials.seq_lens,
-        partials.query_starts,
+        *(None if tensor is None else tensor.contiguous() for tensor in lengths),
         0 if partials.seq_lens is None else partials.seq_lens.shape[0],
         values,
         *((0, 0) if values is None else values.stride()[:2]),

@@ -6,6 +6,7 @@ import os
 import platform
 import shutil
 import subprocess
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -57,15 +58,21 @@ def nvcc(capabilities: Sequence[int]) -> Compiler:
 
 
 def cache_folder() -> Path:
-    if chosen := envs.CACHE_DIR.get():
-        return Path(chosen).expanduser()
-    return Path(envs.XDG_CACHE_HOME.get() or "~/.cache").expanduser() / "hwplugin"
+    folder = Path(envs.CACHE_DIR.get() or Path(envs.XDG_CACHE_HOME.get() or "~/.cache", "hwplugin"))
+    try:
+        # dlopen would look for a bare file name on the library path.
+        return folder.expanduser().absolute()
+    except RuntimeError:
+        raise UnsupportedError(
+            f"The cache {folder} is in a home folder that this system does not know.",
+            "Set HWPLUGIN_CACHE_DIR to a folder that can be written.",
+        ) from None
 
 
 def build(compiler: Compiler, source: str, flags: Sequence[str] = ()) -> Path:
     """The library's path. Ranks that ask at once wait for the one that builds it."""
     command = [*compiler.command, str(SOURCES / source), *flags, "-lm"]
-    key = hashlib.sha256(repr((compiler.command, flags)).encode())
+    key = hashlib.sha256(repr((*compiler.command, *flags)).encode())
     key.update(_run([*compiler.command, *compiler.identify], source, compiler).encode())
     for path in (SOURCES / source, *sorted(SOURCES.glob("*.h"))):
         key.update(path.read_bytes())
@@ -75,10 +82,17 @@ def build(compiler: Compiler, source: str, flags: Sequence[str] = ()) -> Path:
     library.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(library.with_suffix(".lock"), timeout=2 * BUILD_SECONDS):
         if not library.exists():
-            # A build that is cut short must not be found under the final name.
-            unfinished = library.with_suffix(".partial")
-            _run([*command, "-o", str(unfinished)], source, compiler)
-            unfinished.replace(library)
+            # A build that is cut short must not be found under the final name. Each has a name of
+            # its own, since a killed process's compiler goes on writing without the lock.
+            unfinished = library.with_suffix(f".{uuid.uuid4().hex}.partial")
+            try:
+                _run([*command, "-o", str(unfinished)], source, compiler)
+                with unfinished.open("rb") as file:
+                    os.fsync(file.fileno())
+                unfinished.replace(library)
+            finally:
+                for leftover in library.parent.glob(f"{library.stem}.*.partial"):
+                    leftover.unlink(missing_ok=True)
     return library
 
 
@@ -98,5 +112,6 @@ def _run(command: Sequence[str], source: str, compiler: Compiler) -> str:
             command, check=True, capture_output=True, text=True, timeout=BUILD_SECONDS
         ).stdout
     except (OSError, subprocess.SubprocessError) as error:
-        cause = str(getattr(error, "stderr", None) or error).strip()
+        printed = error.stderr.strip() if isinstance(error, subprocess.CalledProcessError) else ""
+        cause = printed or error
         raise UnsupportedError(f"{source} could not be built: {cause}.", compiler.remedy) from None

@@ -181,7 +181,9 @@ PEER_FN int wait_for(const PeerRound *round, int64_t rank, uint64_t epoch) {
     int64_t start = ticks_now();
     while (status == PEER_OK && load_acquire(&other->ready) < epoch) {
         int64_t waited = ticks_now() - start;
-        if (load_acquire(&other->failed)) status = PEER_OTHER_FAILED;
+        // It may have published and then failed, both since the flag was read.
+        if (load_acquire(&other->failed) && load_acquire(&other->ready) < epoch)
+            status = PEER_OTHER_FAILED;
         else if (waited > round->timeout_ticks) status = PEER_TIMED_OUT;
         else back_off(waited);
     }

@@ -17,6 +17,7 @@ SLOT_BYTES = 16 * 1024 * 1024
 DIM_MULTIPLE = 16
 VECTOR_BYTES = 16
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_ROW_TOO_LARGE = -4
 _USE_A2A = "Set HWPLUGIN_DCP_MERGE=a2a."
 _Strides = c_int64 * 2
 
@@ -66,12 +67,17 @@ class PeerPools:
             raise UnsupportedError(
                 f"The peer merge takes at most {MAX_RANKS} ranks, not {world}.", _USE_A2A
             )
+        if not 0 <= rank < world or slot_bytes <= 0 or slot_bytes % VECTOR_BYTES:
+            raise BadInputError(
+                f"The peer merge got rank {rank} of {world}, and slots of {slot_bytes} bytes.",
+                f"Pass a rank of the group, and a positive multiple of {VECTOR_BYTES} bytes.",
+            )
         for function in (library.peer_create, library.peer_attach):
             function.argtypes = (c_int64, c_int, POINTER(c_void_p), c_char_p)
         library.peer_release.argtypes = (c_int64, c_void_p, c_char_p)
         library.peer_merge.argtypes = (POINTER(_Call), c_void_p)
         library.peer_describe.restype = c_char_p
-        self._library, self._dtype, self._device = library, dtype, device
+        self._library, self._dtype, self._device = library, dtype, _as_on_tensors(device)
         self._call = _Call(
             world=world, rank=rank, slot_bytes=slot_bytes, timeout_ms=round(timeout_seconds * 1000)
         )
@@ -81,10 +87,18 @@ class PeerPools:
         self.handle = handle.raw
 
     def attach(self, handles: Sequence[bytes]) -> None:
+        call = self._call
+        if [len(handle) for handle in handles] != [HANDLE_BYTES] * call.world:
+            raise BadInputError(
+                f"These {len(handles)} handles are not those of {call.world} ranks' pools.",
+                "Pass every rank's handle, in order.",
+            )
+        if [rank for rank, pool in enumerate(call.pools) if pool] != [call.rank]:
+            raise BadInputError("Pools are attached once, before they close.", "Make new ones.")
         for rank, handle in enumerate(handles):
-            if rank != self._call.rank:
+            if rank != call.rank:
                 self._map(self._library.peer_attach, rank, handle)
-        self._is_attached = len(handles) == self._call.world
+        self._is_attached = True
 
     def close(self) -> None:
         """On CUDA, only once no rank is merging."""
@@ -111,7 +125,10 @@ class PeerPools:
             call.seq_lens, call.query_starts = lens.data_ptr(), starts.data_ptr()
             call.requests = lens.shape[0]
         stream = torch.cuda.current_stream(self._device).cuda_stream if values.is_cuda else None
-        if status := self._library.peer_merge(call, stream):
+        status = self._library.peer_merge(call, stream)
+        if status == _ROW_TOO_LARGE:
+            raise UnsupportedError(f"In the peer merge, {self._describe(status)}.", _USE_A2A)
+        if status:
             raise CommunicationError(
                 f"The peer merge failed on rank {call.rank}: {self._describe(status)}.",
                 "See the other ranks' logs. HWPLUGIN_RANK_TIMEOUT sets how long a rank waits.",
@@ -128,8 +145,9 @@ class PeerPools:
         if (
             dim % DIM_MULTIPLE
             or not heads * dim
-            or (out.shape[0], out.shape[1] * self._call.world, out.shape[2]) != values.shape
-            or any(x is not None and x.device.type != self._device.type for x in tensors)
+            or heads % self._call.world
+            or out.shape != (tokens, heads // self._call.world, dim)
+            or any(x is not None and x.device != self._device for x in tensors)
             or any(x.dtype != self._dtype or not _is_aligned(x, lanes) for x in (values, out))
         ):
             raise BadInputError(
@@ -150,6 +168,12 @@ class PeerPools:
 
     def _describe(self, status: int) -> str:
         return self._library.peer_describe(status).decode()
+
+
+def _as_on_tensors(device: torch.device) -> torch.device:
+    if device.type != "cuda":
+        return torch.device(device.type)
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
 def _is_aligned(tensor: torch.Tensor, lanes: int) -> bool:

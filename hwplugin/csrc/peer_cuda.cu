@@ -23,10 +23,6 @@ constexpr unsigned POLL_PAUSE_NS = 100;
 constexpr int VECTOR_BYTES = 16;
 constexpr int LANES = VECTOR_BYTES / sizeof(element);
 
-struct alignas(VECTOR_BYTES) Vector {
-    element lanes[LANES];
-};
-
 #define PEER_FN static __device__ __forceinline__
 
 PEER_FN uint64_t load_acquire(uint64_t *flag) {
@@ -46,31 +42,28 @@ PEER_FN void back_off(int64_t) { __nanosleep(POLL_PAUSE_NS); }
 struct CudaHandle {
     cudaIpcMemHandle_t memory;
     char bus_id[32];
+    int64_t slot_bytes;
 };
 static_assert(sizeof(CudaHandle) <= sizeof(PeerHandle), "the handle must fit");
 
 PEER_FN int64_t first_row() { return blockIdx.x * BLOCK_ROWS + threadIdx.x / WARP; }
 
-// Element-wise copies of a struct would be made one lane at a time.
-PEER_FN Vector load_vector(const element *row, int64_t index) {
-    uint4 bits = reinterpret_cast<const uint4 *>(row)[index];
-    return *reinterpret_cast<Vector *>(&bits);
-}
+// A struct of elements would be moved one lane at a time.
+PEER_FN const uint4 *as_vectors(const element *row) { return reinterpret_cast<const uint4 *>(row); }
 
-PEER_FN void store_vector(element *row, int64_t index, Vector vector) {
-    reinterpret_cast<uint4 *>(row)[index] = *reinterpret_cast<uint4 *>(&vector);
-}
+PEER_FN uint4 *as_vectors(element *row) { return reinterpret_cast<uint4 *>(row); }
 
 __global__ void peer_stage_kernel(const __grid_constant__ PeerRound round) {
     const PeerCall &call = round.call;
     const uint64_t epoch = next_epoch(&round);
     const int lane = threadIdx.x % WARP;
     if (blockIdx.x == 0 && threadIdx.x == 0) mark_staged(&round, epoch);
-    for (int64_t row = first_row(); row < call.heads * round.tokens; row += gridDim.x * BLOCK_ROWS) {
+    const int64_t rows = call.heads * round.tokens;
+    for (int64_t row = first_row(); row < rows; row += gridDim.x * BLOCK_ROWS) {
         const element *values = stage_row(&round, epoch, row, lane == 0);
         element *staged = slot_row(&round, call.rank, epoch, row);
         for (int index = lane; values && index < call.dim / LANES; index += WARP)
-            store_vector(staged, index, load_vector(values, index));
+            as_vectors(staged)[index] = as_vectors(values)[index];
     }
 }
 
@@ -84,8 +77,10 @@ __global__ void peer_merge_kernel(const __grid_constant__ PeerRound round) {
     if (threadIdx.x < call.world) {
         // A status cannot leave a graph without a sync. The trap fails the worker's next one.
         if (int status = wait_for(&round, threadIdx.x, epoch)) {
-            printf("hwplugin's peer merge failed with status %d, waiting for rank %d\n", status,
-                   int(threadIdx.x));
+            printf("hwplugin's peer merge failed: rank %d %s\n", int(threadIdx.x),
+                   status == PEER_TIMED_OUT       ? "did not arrive in time"
+                   : status == PEER_SHAPES_DIFFER ? "passed a different shape"
+                                                  : "has given up after an earlier failure");
             __trap();
         }
     }
@@ -94,18 +89,29 @@ __global__ void peer_merge_kernel(const __grid_constant__ PeerRound round) {
     for (int64_t row = first_row(); row < rows_per_rank(&round); row += gridDim.x * BLOCK_ROWS) {
         float weights[PEER_MAX_RANKS];
         weigh_row(&round, epoch, row, weights);
+        const element *sources[PEER_MAX_RANKS];
+#pragma unroll
+        for (int rank = 0; rank < PEER_MAX_RANKS; rank++)
+            sources[rank] = rank < call.world ? source_row(&round, rank, epoch, row) : nullptr;
         element *out = call.out + offset_of(&round, call.out_strides, row);
         for (int index = threadIdx.x % WARP; index < call.dim / LANES; index += WARP) {
+            // Pulling apart from summing keeps several pulls in flight over the slow links.
+            uint4 pulled[PEER_MAX_RANKS] = {};
+#pragma unroll
+            for (int rank = 0; rank < PEER_MAX_RANKS; rank++)
+                if (weights[rank] != 0) pulled[rank] = as_vectors(sources[rank])[index];
             float sums[LANES] = {};
 #pragma unroll
             for (int rank = 0; rank < PEER_MAX_RANKS; rank++) {
-                if (weights[rank] == 0) continue;
-                Vector values = load_vector(source_row(&round, rank, epoch, row), index);
-                for (int i = 0; i < LANES; i++) sums[i] += weights[rank] * float(values.lanes[i]);
+                element values[LANES];
+                memcpy(values, &pulled[rank], VECTOR_BYTES);
+                for (int i = 0; i < LANES; i++) sums[i] += weights[rank] * float(values[i]);
             }
-            Vector merged;
-            for (int i = 0; i < LANES; i++) merged.lanes[i] = element(sums[i]);
-            store_vector(out, index, merged);
+            element merged[LANES];
+            for (int i = 0; i < LANES; i++) merged[i] = element(sums[i]);
+            uint4 bits;
+            memcpy(&bits, merged, VECTOR_BYTES);
+            as_vectors(out)[index] = bits;
         }
     }
 }
@@ -131,6 +137,7 @@ int peer_merge(const PeerCall *call, void *stream) {
 
 int peer_create(int64_t slot_bytes, int device, char **pool, PeerHandle *handle) {
     CudaHandle own = {};
+    own.slot_bytes = slot_bytes;
     void *memory = nullptr;
     int status = cudaSetDevice(device);
     if (!status) status = cudaDeviceGetPCIBusId(own.bus_id, sizeof own.bus_id, device);
@@ -147,11 +154,12 @@ int peer_create(int64_t slot_bytes, int device, char **pool, PeerHandle *handle)
     return PEER_OK;
 }
 
-int peer_attach(int64_t, int device, char **pool, const PeerHandle *handle) {
+int peer_attach(int64_t slot_bytes, int device, char **pool, const PeerHandle *handle) {
     CudaHandle other;
     memcpy(&other, handle, sizeof other);
     int owner, reachable = 0;
-    if (cudaDeviceGetByPCIBusId(&owner, other.bus_id)) return PEER_UNREACHABLE;
+    if (other.slot_bytes != slot_bytes || cudaDeviceGetByPCIBusId(&owner, other.bus_id))
+        return PEER_UNREACHABLE;
     if (int status = cudaDeviceCanAccessPeer(&reachable, device, owner)) return status;
     if (!reachable) return PEER_UNREACHABLE;
     return cudaIpcOpenMemHandle(reinterpret_cast<void **>(pool), other.memory,

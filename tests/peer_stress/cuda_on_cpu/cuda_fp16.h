@@ -1,0 +1,5 @@
+#pragma once
+
+#ifdef FLOAT16
+typedef _Float16 __half;
+#endif

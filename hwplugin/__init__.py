@@ -17,3 +17,5 @@ def activate() -> None:
     # Asked of the class, because the instance logs a warning for a missing name.
     if backend := getattr(type(current_platform), "hwplugin_backend", None):
         platform.activate(backend)
+    else:
+        platform.stand_aside()

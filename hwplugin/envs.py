@@ -200,6 +200,13 @@ OMP_NUM_THREADS = EnvVariable(
     default="",
     meaning="Caps each host worker's threads while HWPLUGIN_HOST_THREADS is 0.",
 )
+GLOO_SOCKET_IFNAME = EnvVariable(
+    "GLOO_SOCKET_IFNAME",
+    Text(),
+    default="",
+    meaning="The network interface of gloo's collectives. Where it is unset, "
+    "hwplugin bench dcp sets it to lo.",
+)
 TRITON_INTERPRET = EnvVariable(
     "TRITON_INTERPRET",
     Text(),

@@ -10,7 +10,9 @@ from hwplugin.patch.registry import Patch, Phase, Registration
 
 def patches(as_json: JsonFlag = False) -> None:
     """List the patches, and the classes registered through vLLM's own hooks."""
-    patched = [_describe(patch) for patch in (*platform.PATCHES, *worker.PATCHES)]
+    patched = [
+        _describe(patch) for patch in (*platform.PATCHES, *platform.RAY_PATCHES, *worker.PATCHES)
+    ]
     registered = [
         {**_describe(registration), "phase": phase}
         for phase, registrations in (

@@ -1,19 +1,72 @@
 """What our MLA attention backends have in common, whatever their decode kernel."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend, MLACommonImpl
-from vllm.v1.attention.backend import AttentionLayer
+from vllm.distributed import get_dcp_group
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonBackend,
+    MLACommonImpl,
+    MLACommonMetadata,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import is_quantized_kv_cache
+
+from hwplugin.kernels.paged_attention import Tile
 
 # Latent and rope parts, apart or already joined.
 DecodeQuery = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
+@dataclass
+class PluginMLAMetadata(MLACommonMetadata):
+    # Under DCP, how many of this shard's keys each row of a multi-token decode may see.
+    row_lens: torch.Tensor | None = None
+    tiles: Sequence[Tile] = ()  # the torch form's plan
+
+
+class PluginMLAMetadataBuilder(MLACommonMetadataBuilder):
+    query_len_support: ClassVar[QueryLenSupport] = QueryLenSupport.UNIFORM
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(
+            *args, **kwargs, metadata_cls=PluginMLAMetadata, supports_dcp_with_varlen=True
+        )
+        self._dcp_rank = get_dcp_group().rank_in_group if self.dcp_world_size > 1 else 0
+        # A captured graph keeps reading these at one address.
+        rows = self.vllm_config.scheduler_config.max_num_batched_tokens
+        self._row_lens = torch.zeros(rows, dtype=torch.int32, device=self.device)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> PluginMLAMetadata:
+        metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        rows, requests = metadata.num_decode_tokens, metadata.num_decodes
+        if self.dcp_world_size > 1 and metadata.causal and rows > requests:
+            # A request's last tokens are spread over the ranks, so a shard's own last keys are not
+            # the queries. Each row's limit comes from its place in the whole sequence.
+            later_tokens = torch.arange(rows // requests - 1, -1, -1, device=self.device)
+            visible = (metadata.decode.dcp_tot_seq_lens[:, None] - later_tokens).clamp(min=0)
+            metadata.row_lens = self._row_lens[:rows].copy_(self.keys_in_shard(visible.flatten()))
+        return metadata
+
+    def keys_in_shard(self, lengths: torch.Tensor) -> torch.Tensor:
+        """How many of a sequence's first tokens this rank holds. Ranks take turns at runs."""
+        run, cycle = self.dcp_local_block_size, self.dcp_virtual_block_size
+        return lengths // cycle * run + (lengths % cycle - self._dcp_rank * run).clamp(0, run)
+
+
 class PluginMLAImpl(MLACommonImpl):
     can_return_lse_for_decode = True
     supports_dcp = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

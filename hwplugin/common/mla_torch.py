@@ -1,26 +1,18 @@
 """The MLA attention backend with its decode in plain torch, for any device."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
-
 import torch
-from vllm.model_executor.layers.attention.mla_attention import (
-    MLACommonMetadata,
-    MLACommonMetadataBuilder,
-    QueryLenSupport,
-)
 from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from hwplugin.common.mla import DecodeQuery, PluginMLABackend, PluginMLAImpl
-from hwplugin.kernels.paged_attention import Tile, paged_mla_decode, plan_tiles
+from hwplugin.common.mla import (
+    DecodeQuery,
+    PluginMLABackend,
+    PluginMLAImpl,
+    PluginMLAMetadata,
+    PluginMLAMetadataBuilder,
+)
+from hwplugin.kernels.paged_attention import paged_mla_decode, plan_tiles
 from hwplugin.patch.platform import TORCH_MLA
-
-
-@dataclass
-class TorchMLAMetadata(MLACommonMetadata):
-    tiles: Sequence[Tile] = ()
 
 
 class TorchMLAImpl(PluginMLAImpl):
@@ -28,7 +20,7 @@ class TorchMLAImpl(PluginMLAImpl):
         self,
         q: DecodeQuery,
         kv_c_and_k_pe_cache: torch.Tensor,
-        attn_metadata: TorchMLAMetadata,
+        attn_metadata: PluginMLAMetadata,
         layer: AttentionLayer,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return paged_mla_decode(
@@ -41,28 +33,24 @@ class TorchMLAImpl(PluginMLAImpl):
         )
 
 
-class TorchMLAMetadataBuilder(MLACommonMetadataBuilder):
-    query_len_support: ClassVar[QueryLenSupport] = QueryLenSupport.UNIFORM
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs, metadata_cls=TorchMLAMetadata)
-
+class TorchMLAMetadataBuilder(PluginMLAMetadataBuilder):
     def build(
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> TorchMLAMetadata:
+    ) -> PluginMLAMetadata:
         metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
         if metadata.decode is not None:
             on_host = common_attn_metadata
             metadata.tiles = plan_tiles(
                 on_host.query_start_loc_cpu[: metadata.num_decodes + 1].tolist(),
-                on_host.seq_lens_cpu_upper_bound.tolist(),
+                self.keys_in_shard(on_host.seq_lens_cpu_upper_bound).tolist(),
                 metadata.decode.seq_lens,
                 metadata.decode.block_table,
                 self.page_size,
                 torch.float32,
+                row_lens=metadata.row_lens,
             )
         return metadata
 

@@ -4,11 +4,6 @@ from typing import Any, ClassVar
 
 import torch
 from vllm.config import VllmConfig, get_current_vllm_config
-from vllm.model_executor.layers.attention.mla_attention import (
-    MLACommonMetadata,
-    MLACommonMetadataBuilder,
-    QueryLenSupport,
-)
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backend import (
@@ -19,7 +14,13 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_manager_initialized
 
-from hwplugin.common.mla import DecodeQuery, PluginMLABackend, PluginMLAImpl
+from hwplugin.common.mla import (
+    DecodeQuery,
+    PluginMLABackend,
+    PluginMLAImpl,
+    PluginMLAMetadata,
+    PluginMLAMetadataBuilder,
+)
 from hwplugin.kernels.mla_decode import (
     HEAD_SHAPES,
     MIN_CAPABILITY,
@@ -53,7 +54,7 @@ class TritonMLAImpl(PluginMLAImpl):
         self,
         q: DecodeQuery,
         kv_c_and_k_pe_cache: torch.Tensor,
-        attn_metadata: MLACommonMetadata,
+        attn_metadata: PluginMLAMetadata,
         layer: AttentionLayer,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         q_latent, q_rope = (
@@ -69,15 +70,16 @@ class TritonMLAImpl(PluginMLAImpl):
             self.scale,
             cache_scale=self.cache_scale(layer),
             causal=attn_metadata.causal,
+            row_lens=attn_metadata.row_lens,
             workspace=self._workspace(rows, heads),
         )
 
 
-class TritonMLAMetadataBuilder(MLACommonMetadataBuilder):
+class TritonMLAMetadataBuilder(PluginMLAMetadataBuilder):
     # The kernel reads lengths on the device under a fixed grid, so a graph replays it as it is.
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
-    query_len_support: ClassVar[QueryLenSupport] = QueryLenSupport.UNIFORM
     supports_non_causal_multi_token_decode: ClassVar[bool] = True
+    supports_non_causal_multi_token_dcp: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -93,7 +95,7 @@ class TritonMLAMetadataBuilder(MLACommonMetadataBuilder):
         for name in layer_names:
             vllm_config.compilation_config.static_forward_context[name].impl.reserve_workspace()
 
-    def update_draft_decode_metadata(self, metadata: MLACommonMetadata) -> None:
+    def update_draft_decode_metadata(self, metadata: PluginMLAMetadata) -> None:
         """Nothing is derived from the lengths on the host, so nothing goes stale."""
 
 

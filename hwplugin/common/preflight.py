@@ -11,6 +11,7 @@ from vllm.v1.attention.backend import max_decode_query_len
 from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 
 from hwplugin import envs
+from hwplugin.common import agreement
 from hwplugin.errors import HwpluginError
 from hwplugin.patch.platform import TRITON_MLA
 
@@ -34,10 +35,8 @@ def confirm_mla_kernel(
             fault = next(filter(None, faults), None)
 
     world = get_world_group()
-    reports = [f"Rank {world.rank}: {fault}" if fault else ""]
-    if world.world_size > 1 and not alone:
-        reports *= world.world_size
-        torch.distributed.all_gather_object(reports, reports[0], group=world.cpu_group)
+    report = f"Rank {world.rank}: {fault}" if fault else ""
+    reports = [report] if alone else agreement.gather(report, world)
     if not any(reports):
         return
     logger.warning(

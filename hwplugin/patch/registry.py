@@ -14,15 +14,20 @@ from hwplugin.errors import InstallationError
 OPAQUE = "(...)"
 # Stands for a signature where the patch adds a name that the target's owner lacks.
 ABSENT = "absent"
+# Stands for a signature where the target is a table, not a function.
+DATA = "data"
 
 
 class Phase(StrEnum):
     PLATFORM = "platform"  # every vLLM process
     WORKER = "worker"  # workers only, before the worker class is imported
+    RAY = "ray"  # Ray's worker processes, before they run any of vLLM
 
 
 def signature_of(target: Any) -> str:
     """Parameter names in order, such as `(self, stream)`."""
+    if not callable(target):
+        return DATA
     try:
         return f"({', '.join(inspect.signature(target).parameters)})"
     except ValueError:

@@ -42,7 +42,7 @@ def gather_and_maybe_dequant_cache(
     token_to_seq: Tensor,
     num_tokens: int,
     kv_cache_dtype: str,
-    scale: Tensor,
+    scale: Any,
     seq_starts: Tensor | None = None,
 ) -> None:
     """Copy each request's context, from `seq_starts` on, end to end into `dst`."""
@@ -54,6 +54,22 @@ def gather_and_maybe_dequant_cache(
     slots = block_table[requests, positions // page_size].long() * page_size + positions % page_size
     rows = gather_slots(src_cache.view(-1, width), slots)
     dst[:num_tokens] = rows.view(FP8).float() * scale if _is_fp8(kv_cache_dtype) else rows
+
+
+def cp_gather_cache(
+    src_cache: Tensor,
+    dst: Tensor,
+    block_table: Tensor,
+    cu_seq_lens: Tensor,
+    batch_size: int,
+    seq_starts: Tensor | None = None,
+) -> None:
+    """The same for a cache that needs no scale, into a `dst` that has no row to spare."""
+    tokens = torch.arange(dst.shape[0], dtype=cu_seq_lens.dtype, device=dst.device)
+    requests = torch.searchsorted(cu_seq_lens[1:batch_size], tokens, right=True)
+    gather_and_maybe_dequant_cache(
+        src_cache, dst, block_table, cu_seq_lens, requests, len(tokens), "auto", None, seq_starts
+    )
 
 
 def merge_attn_states(

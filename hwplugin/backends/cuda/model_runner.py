@@ -1,7 +1,7 @@
 """The model runner of the CUDA backend."""
 
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from hwplugin.common.model_runner import PluginModelRunner
 
 
-class CudaModelRunner(GPUModelRunner):
-    """vLLM's runner, unchanged: the MLA backend needs nothing from it."""
+class CudaModelRunner(PluginModelRunner):
+    """vLLM's runner, with our DCP merge."""

@@ -1,7 +1,27 @@
-"""Collectives between host workers."""
+"""Collectives between host workers, over gloo."""
 
-from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hwplugin import envs
+from hwplugin.common.communicator import Communicator
+from hwplugin.kernels import peer
+from hwplugin.kernels.dcp_partials import DcpKernels
 
 
-class HostCommunicator(DeviceCommunicatorBase):
-    """vLLM's torch.distributed collectives, over gloo."""
+class HostCommunicator(Communicator):
+    def automatic_dcp_merges(self, manager: Any) -> Sequence[str]:
+        return ("peer", "a2a")
+
+    def dcp_kernels(self) -> DcpKernels:
+        if envs.MLA_BACKEND.get() != "triton":
+            return super().dcp_kernels()
+        from hwplugin.kernels import dcp_triton  # imports Triton
+
+        return dcp_triton
+
+    def peer_library(self, dtype: torch.dtype) -> ctypes.CDLL:
+        return peer.host_library(dtype)

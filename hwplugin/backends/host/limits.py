@@ -20,6 +20,10 @@ class Limit:
     is_reached: Callable[[VllmConfig], object]
 
 
+def _uses_dcp(config: VllmConfig) -> bool:
+    return config.parallel_config.decode_context_parallel_size > 1
+
+
 LIMITS = (
     Limit(
         "quantised checkpoints",
@@ -34,7 +38,7 @@ LIMITS = (
     Limit(
         "sparse MLA models",
         _USE_CUDA,
-        lambda config: hasattr(config.model_config.hf_text_config, "index_topk"),
+        lambda config: getattr(config.model_config.hf_text_config, "index_topk", None),
     ),
     Limit(
         "encoder-decoder models", _USE_CUDA, lambda config: config.model_config.is_encoder_decoder
@@ -51,19 +55,39 @@ LIMITS = (
     ),
     Limit("LoRA", "Remove --enable-lora.", lambda config: config.lora_config),
     Limit(
-        "context parallelism",
-        "Remove -dcp and -pcp.",
+        "prefill context parallelism",
+        "Remove -pcp.",
+        lambda config: config.parallel_config.prefill_context_parallel_size > 1,
+    ),
+    Limit(
+        "decode context parallelism for models without MLA",
+        "Remove -dcp.",
+        lambda config: _uses_dcp(config) and not config.model_config.use_mla,
+    ),
+    Limit(
+        "vLLM's own all-to-all DCP merge",
+        "Unset HWPLUGIN_DCP_MERGE, or pass --dcp-comm-backend ag_rs.",
         lambda config: (
-            config.parallel_config.decode_context_parallel_size > 1
-            or config.parallel_config.prefill_context_parallel_size > 1
+            _uses_dcp(config)
+            and envs.DCP_MERGE.get() == "vllm"
+            and config.parallel_config.dcp_comm_backend == "a2a"
         ),
     ),
     Limit(
-        "data parallelism for MoE models",
-        "Remove -dp, and use -tp with -ep.",
-        lambda config: config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe,
+        "vLLM's GPU transports for experts",
+        "Remove --all2all-backend, and the communicator from --eplb-config.",
+        lambda config: (
+            config.parallel_config.all2all_backend != "allgather_reducescatter"
+            or config.parallel_config.eplb_config.communicator not in (None, "torch_gloo")
+        ),
     ),
-    Limit("EPLB", "Remove --enable-eplb.", lambda config: config.parallel_config.enable_eplb),
+    Limit(
+        "elastic expert parallelism and micro-batching",
+        "Remove --enable-elastic-ep, --enable-dbo and --ubatch-size.",
+        lambda config: (
+            config.parallel_config.enable_elastic_ep or config.parallel_config.use_ubatching
+        ),
+    ),
     Limit(
         "KV transfer and offloading",
         "Remove --kv-transfer-config and --kv-offloading-size.",

@@ -7,17 +7,17 @@ from typing import Any
 
 from vllm.config import SchedulerConfig
 from vllm.logger import init_logger
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from hwplugin import envs
 from hwplugin.backends.host.linear import pack_linear_layers
+from hwplugin.common.model_runner import PluginModelRunner
 
 logger = init_logger(f"vllm.{__name__}")
 
 WARM_UP_REQUESTS = 2
 
 
-class HostModelRunner(GPUModelRunner):
+class HostModelRunner(PluginModelRunner):
     scheduler_config: SchedulerConfig
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:

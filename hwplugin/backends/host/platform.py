@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
+from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from hwplugin import envs
@@ -13,6 +14,8 @@ from hwplugin.detect import Backend
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
+
+logger = init_logger(f"vllm.{__name__}")
 
 # vLLM's spelling of "the longest context that the cache holds".
 FIT_CONTEXT_TO_CACHE = -1
@@ -30,6 +33,9 @@ class HostPlatform(PluginPlatform, Platform):
     dispatch_key = "CPU"
     dist_backend = "gloo"
     simple_compile_backend = "eager"
+    # vLLM can place a Ray worker only on an accelerator, so `ray start --num-gpus` counts workers.
+    ray_device_key = "GPU"
+    ray_noset_device_env_vars = ("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",)
 
     def __init__(self) -> None:
         # Triton reads this when it is imported, which vLLM does just after it builds the platform.
@@ -86,6 +92,19 @@ class HostPlatform(PluginPlatform, Platform):
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
         return True
+
+    @classmethod
+    def supports_eplb(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_and_update_eplb_config(cls, parallel_config: Any) -> None:
+        eplb = parallel_config.eplb_config
+        eplb.communicator = eplb.communicator or "torch_gloo"
+        if eplb.use_async:
+            logger.info_once("hwplugin moves experts between steps: host has no streams for EPLB.")
+            eplb.use_async = False
+        super().check_and_update_eplb_config(parallel_config)
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

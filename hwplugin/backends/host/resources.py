@@ -31,6 +31,8 @@ def keep_freed_memory() -> None:
 
 def workers_on_this_machine(vllm_config: VllmConfig) -> int:
     parallel = vllm_config.parallel_config
+    if parallel.use_ray and parallel.assigned_physical_gpu_ids:
+        return len(parallel.assigned_physical_gpu_ids)
     return parallel.local_world_size * max(1, parallel.data_parallel_size_local)
 
 

@@ -1,5 +1,6 @@
 """Streams and events for a device on which all work is done by the time a call returns."""
 
+import time
 from typing import Any
 
 import torch
@@ -10,7 +11,15 @@ def do_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class Event:
-    __init__ = record = wait = synchronize = do_nothing
+    __init__ = wait = synchronize = do_nothing
+    recorded_at = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        self.recorded_at = time.perf_counter()
+
+    def elapsed_time(self, end: "Event") -> float:
+        """In milliseconds."""
+        return (end.recorded_at - self.recorded_at) * 1000
 
     def query(self) -> bool:
         return True

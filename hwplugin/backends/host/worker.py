@@ -2,6 +2,7 @@
 
 import torch
 from vllm.logger import init_logger
+from vllm.platforms.interface import get_assigned_physical_gpu_ids, set_assigned_physical_gpu_ids
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.mem_utils import format_gib
 from vllm.utils.torch_utils import set_random_seed
@@ -20,6 +21,9 @@ class HostWorker(PortableWorker):
     def init_device(self) -> None:
         self._local_workers = resources.workers_on_this_machine(self.vllm_config)
         self._threads = resources.compute_threads(self._local_workers)
+        if self.parallel_config.nnodes > 1 and get_assigned_physical_gpu_ids() is None:
+            # vLLM tells which ranks share a node by its count of devices, and torch counts one CPU.
+            set_assigned_physical_gpu_ids(list(range(self.parallel_config.local_world_size)))
         self.start_on(torch.device("cpu"))
 
     def _make_model_runner(self) -> HostModelRunner:
@@ -40,7 +44,7 @@ class HostWorker(PortableWorker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Run real steps, so that a model which needs a CUDA kernel fails now, not in a request."""
         resources.keep_freed_memory()
-        with self.model_runner.small_warm_up():
+        with self.model_runner.small_warm_up(), self.model_runner.eplb.suppress():
             warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         freeze_gc_heap()

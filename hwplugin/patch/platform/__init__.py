@@ -1,8 +1,9 @@
 """What every vLLM process needs: the front end, the engine core and the workers."""
 
 from hwplugin import envs
-from hwplugin.detect import Backend
-from hwplugin.patch.registry import Patch, Registration, apply_patches
+from hwplugin.detect import SUPPORTED_VLLM, Backend
+from hwplugin.patch.platform import distributed
+from hwplugin.patch.registry import Registration, apply_patches
 
 TRITON_MLA = Registration(
     "HWPLUGIN_TRITON_MLA",
@@ -26,8 +27,8 @@ HOST_ATTENTION = Registration(
 )
 ATTENTION_BACKENDS = (TRITON_MLA, TORCH_MLA, TORCH_ATTENTION, HOST_ATTENTION)
 
-# vLLM's hooks cover all that these processes need.
-PATCHES: tuple[Patch, ...] = ()
+PATCHES = (*distributed.STORE_PATCHES, distributed.RAY_SETTINGS)
+RAY_PATCHES = (distributed.RAY_STORE,)
 
 
 def activate(backend: Backend) -> None:
@@ -36,6 +37,7 @@ def activate(backend: Backend) -> None:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     apply_patches(PATCHES, backend)
+    _send_settings_to_ray()
     for attention in ATTENTION_BACKENDS:
         if backend in attention.backends and attention.name not in AttentionBackendEnum.__members__:
             register_backend(attention.name, attention.path)
@@ -43,3 +45,19 @@ def activate(backend: Backend) -> None:
     for variable in envs.own_variables():
         if variable.changes_compiled_code:
             vllm.envs.environment_variables[variable.name] = variable.get
+
+
+def stand_aside() -> None:
+    """Ray's workers would otherwise detect a backend of their own. Nothing else is touched."""
+    from vllm import __version__
+
+    if envs.BACKEND.text.lower() == "off" and __version__ == SUPPORTED_VLLM:
+        _send_settings_to_ray()
+
+
+def _send_settings_to_ray() -> None:
+    from vllm.ray import ray_env
+
+    distributed.RAY_SETTINGS.apply()
+    # This one is for the engines of --data-parallel-backend ray.
+    ray_env.DEFAULT_ENV_VAR_PREFIXES.add(envs.PREFIX)

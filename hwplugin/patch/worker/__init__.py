@@ -5,16 +5,17 @@ import pkgutil
 from hwplugin.detect import Backend
 from hwplugin.patch import platform
 from hwplugin.patch.registry import Registration, apply_patches
-from hwplugin.patch.worker import cuda, host_streams, portable
+from hwplugin.patch.worker import cuda, host_streams, portable, roll_call
 
 _HOST = frozenset({Backend.HOST})
 
-PATCHES = (*cuda.PATCHES, *host_streams.PATCHES, *portable.PATCHES)
+PATCHES = (*roll_call.PATCHES, *cuda.PATCHES, *host_streams.PATCHES, *portable.PATCHES)
 
 # Mappings from the name of one of vLLM's Triton kernels to its torch form.
 KERNEL_TABLES = (
     Registration("runner kernels", "hwplugin.portable.runner_kernels.KERNEL_OVERRIDES", _HOST),
     Registration("attention kernels", "hwplugin.portable.mla_ops.KERNEL_OVERRIDES", _HOST),
+    Registration("DCP kernels", "hwplugin.portable.dcp_ops.KERNEL_OVERRIDES", _HOST),
 )
 # Each is named after the vLLM class that it stands in for.
 LAYERS = (

@@ -36,6 +36,13 @@ PATCHES = (
         reason="The runner switches to its copy stream in every step.",
     ),
     _stream_patch(
+        name="current-stream",
+        target="torch.accelerator:current_stream",
+        replacement=f"{_STREAMS}:Stream",
+        signature="(device)",
+        reason="EPLB waits for it before it moves experts.",
+    ),
+    _stream_patch(
         name="synchronize",
         target="torch.accelerator:synchronize",
         replacement=f"{_STREAMS}:do_nothing",

@@ -72,6 +72,22 @@ PATCHES = (
         reason="MLA prefill reads earlier context with a CUDA operator.",
     ),
     _operator_patch(
+        name="mla-shard-gather",
+        target="vllm._custom_ops:cp_gather_cache",
+        replacement="hwplugin.portable.mla_ops:cp_gather_cache",
+        signature="(src_cache, dst, block_table, cu_seq_lens, batch_size, seq_starts)",
+        reason="Under DCP, MLA prefill reads its shard of earlier context with a CUDA operator.",
+    ),
+    _operator_patch(
+        name="eplb-routing",
+        target="vllm.model_executor.layers.fused_moe.router.base_router:"
+        "eplb_map_to_physical_and_record",
+        replacement="hwplugin.portable.eplb:map_to_physical_and_record",
+        signature="(topk_ids, expert_load_view, logical_to_physical_map, logical_replica_count, "
+        "record_enabled, num_unpadded_tokens)",
+        reason="Off CUDA it returns its input, so tokens would not follow an expert that moved.",
+    ),
+    _operator_patch(
         name="moe-softmax-routing",
         target="vllm._custom_ops:topk_softmax",
         replacement="hwplugin.portable.moe:topk_softmax",

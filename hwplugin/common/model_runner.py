@@ -1,0 +1,16 @@
+"""What every backend's model runner does."""
+
+from typing import Any
+
+import torch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from hwplugin.common.dcp import install_dcp_merge
+
+
+class PluginModelRunner(GPUModelRunner):
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        draft = getattr(self.speculator, "model", None)
+        models = [model for model in (self.model, draft) if isinstance(model, torch.nn.Module)]
+        install_dcp_merge(models, self.parallel_config, self.device)

@@ -1,0 +1,124 @@
+"""Stops every node when one rank is lost.
+
+vLLM watches a node's own workers only. The other nodes would wait for a dead rank, and then live on
+with their devices full. Here each rank holds an idle link to rank 0, and stops when one closes.
+"""
+
+import contextlib
+import os
+import secrets
+import selectors
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from vllm.config import ParallelConfig
+from vllm.distributed import get_world_group
+from vllm.distributed.parallel_state import get_node_count
+from vllm.logger import init_logger
+
+from hwplugin import envs
+from hwplugin.common import agreement, rendezvous
+from hwplugin.errors import CommunicationError
+
+logger = init_logger(f"vllm.{__name__}")
+
+KEEPALIVE_PROBES = 4
+# In an orderly shutdown, this rank has gone by then too.
+GRACE_SECONDS = 3
+# A main thread that is stuck in a collective never runs its signal handler.
+EXIT_SECONDS = 10
+TOKEN_BYTES = 16
+RANK_BYTES = 4
+
+
+def start(parallel: ParallelConfig) -> None:
+    """Every rank calls this. Ray, torchrun and vLLM's recovery modes handle a loss themselves."""
+    if (
+        not envs.RANK_WATCH.get()
+        or get_node_count() == 1
+        or parallel.distributed_executor_backend not in ("mp", "uni")
+        or parallel.data_parallel_backend == "ray"
+        or parallel.enable_elastic_ep
+        or parallel.enable_fault_tolerance
+    ):
+        return
+    world = get_world_group()
+    host = parallel.master_addr if parallel.nnodes > 1 else parallel.data_parallel_master_ip
+    listener = None
+    if world.rank == 0:
+        listener = rendezvous.listen(host, 0) or socket.create_server(("", 0))
+    port, token = world.broadcast_object(
+        listener and (listener.getsockname()[1], secrets.token_bytes(TOKEN_BYTES))
+    )
+    timeout = envs.RANK_TIMEOUT.get()
+    try:
+        if listener:
+            links = accept_ranks(listener, token, world.world_size, timeout)
+        else:
+            links = join_rank_zero((host, port), token, world.rank, timeout)
+    except OSError as error:
+        raise CommunicationError(
+            f"The ranks could not connect to rank 0 at {host} port {port}: {error}.",
+            "Let the nodes reach the head's ports, or set HWPLUGIN_RANK_WATCH=0.",
+        ) from None
+    watch(links, timeout, _stop_this_process)
+
+
+def accept_ranks(
+    listener: socket.socket, token: bytes, world: int, timeout: float
+) -> dict[int, socket.socket]:
+    """The token keeps a port scanner's hang-up from passing for a lost rank."""
+    links: dict[int, socket.socket] = {}
+    with listener:
+        listener.settimeout(timeout)
+        while len(links) < world - 1:
+            link, _ = listener.accept()
+            link.settimeout(timeout)
+            with contextlib.suppress(OSError), link.makefile("rb") as stream:
+                greeting = stream.read(TOKEN_BYTES + RANK_BYTES)
+                if greeting[:TOKEN_BYTES] == token:
+                    links[int.from_bytes(greeting[TOKEN_BYTES:])] = link
+                    continue
+            link.close()
+    return links
+
+
+def join_rank_zero(
+    address: tuple[str, int], token: bytes, rank: int, timeout: float
+) -> dict[int, socket.socket]:
+    link = socket.create_connection(address, timeout)
+    link.sendall(token + rank.to_bytes(RANK_BYTES))
+    return {0: link}
+
+
+def watch(
+    links: dict[int, socket.socket], timeout: int, on_loss: Callable[[list[int]], None]
+) -> None:
+    """The kernel answers the keep-alive probes, so a rank that is merely busy is never lost."""
+    selector = selectors.DefaultSelector()
+    interval = max(1, timeout // (KEEPALIVE_PROBES + 1))
+    for rank, link in links.items():
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_PROBES)
+        selector.register(link, selectors.EVENT_READ, rank)
+
+    def wait_for_a_loss() -> None:
+        lost = [key.data for key, _ in selector.select()]
+        for link in links.values():  # passes the news on
+            link.close()
+        on_loss(lost)
+
+    threading.Thread(target=wait_for_a_loss, name="hwplugin-rank-watch", daemon=True).start()
+
+
+def _stop_this_process(lost: list[int]) -> None:
+    time.sleep(GRACE_SECONDS)
+    logger.error("hwplugin lost its link to %s, so this rank stops.", agreement.name_ranks(lost))
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(EXIT_SECONDS)
+    os.kill(os.getpid(), signal.SIGKILL)

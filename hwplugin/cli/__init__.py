@@ -4,13 +4,14 @@ import sys
 
 import typer
 
-from hwplugin.cli import bench_mla, bench_serve, env, patches
+from hwplugin.cli import bench_dcp, bench_mla, bench_serve, env, patches
 from hwplugin.cli.output import EXIT_BAD_INPUT, EXIT_FAILED
 from hwplugin.errors import BadInputError, HwpluginError
 
 
 def build_app() -> typer.Typer:
     bench = typer.Typer(help="Measure speed and memory.", no_args_is_help=True)
+    bench.command()(bench_dcp.dcp)
     bench.command()(bench_mla.mla)
     bench.command()(bench_serve.serve)
     app = typer.Typer(

@@ -1,21 +1,14 @@
 """`hwplugin bench serve`: host's serving speed beside transformers'."""
 
 import sys
-from enum import StrEnum
 from functools import partial
 from typing import Annotated
 
 import typer
 
-from hwplugin.cli.output import JsonFlag, print_json, print_table
+from hwplugin.cli.output import Dtype, JsonFlag, print_json, print_table
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-class Dtype(StrEnum):
-    BFLOAT16 = "bfloat16"
-    FLOAT16 = "float16"
-    FLOAT32 = "float32"
 
 
 def serve(

@@ -1,7 +1,8 @@
-"""How the commands print, and what their exit statuses mean."""
+"""What the commands share: option types, printing and exit statuses."""
 
 import json
 from collections.abc import Iterable, Sequence
+from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,12 @@ EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+class Dtype(StrEnum):
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
 
 
 def print_json(report: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@ import pytest
 from tests import environment
 
 environment.prepare_test_process()
+pytest.register_assert_rewrite("tests.e2e.layouts", "tests.e2e.parity")
 
 
 def pytest_addoption(parser):

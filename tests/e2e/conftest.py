@@ -1,23 +1,36 @@
-import contextlib
 from functools import partial
 
 import pytest
 
-from tests.e2e.engine import serve
+from tests.e2e.engine import Node, serve
+from tests.e2e.hosts import two_hosts
+
+
+def _on_the_backend_under_test(launch, request, tmp_path_factory):
+    def start(*arguments, **settings):
+        log = tmp_path_factory.mktemp("engine") / "server.log"
+        settings = {"HWPLUGIN_BACKEND": request.config.getoption("--backend"), **settings}
+        return launch(*arguments, log=log, **settings)
+
+    return start
 
 
 @pytest.fixture(scope="session")
 def start_engine(request, tmp_path_factory):
-    """`with start_engine(model, *flags, **environment) as engine` on the backend under test."""
-    backend = request.config.getoption("--backend")
+    """`with start_engine(model, *flags, **environment) as engine`."""
+    return _on_the_backend_under_test(serve, request, tmp_path_factory)
 
-    @contextlib.contextmanager
-    def start(*arguments, **settings):
-        log = tmp_path_factory.mktemp("engine") / "server.log"
-        with serve(*arguments, log=log, HWPLUGIN_BACKEND=backend, **settings) as engine:
-            yield engine
 
-    return start
+@pytest.fixture(scope="session")
+def start_node(request, tmp_path_factory):
+    """`node = start_node(model, *flags, host=host, **environment)`."""
+    return _on_the_backend_under_test(Node, request, tmp_path_factory)
+
+
+@pytest.fixture
+def hosts():
+    with two_hosts() as pair:
+        yield pair
 
 
 @pytest.fixture(scope="session")

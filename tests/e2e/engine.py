@@ -2,9 +2,11 @@
 
 import contextlib
 import re
+import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from hwplugin.bench.server import running_server
+from hwplugin.bench.server import VLLM_COMMAND, running_server
 from tests.environment import REPOSITORY, child_environment
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,15 +41,20 @@ class Engine:
         reply = self.server.post("/v1/chat/completions", messages=messages, **options)
         return reply["choices"][0]["message"]["content"]
 
-    def metric(self, name):
+    def metric_by_engine(self, name):
         text = self.server.request("/metrics")[1].decode()
-        values = re.findall(rf"^vllm:{name}\{{.*\}} (\S+)$", text, re.MULTILINE)
-        assert values, f"no metric {name}"
-        return sum(map(float, values))
+        sums = Counter()
+        for engine, value in re.findall(rf'(?m)^vllm:{name}\{{.*engine="(\d+)".*\}} (\S+)$', text):
+            sums[engine] += float(value)
+        assert sums, f"no metric {name}"
+        return sums
 
-    def ask_workers(self, method):
+    def metric(self, name):
+        return self.metric_by_engine(name).total()
+
+    def ask_workers(self, method, *arguments):
         """Call a method of `probe.Probe` in every worker."""
-        return self.server.post("/collective_rpc", method=method)["results"]
+        return self.server.post("/collective_rpc", method=method, args=arguments)["results"]
 
     @contextlib.contextmanager
     def planted_fault(self):
@@ -60,13 +67,44 @@ class Engine:
             self.server.request("/reset_prefix_cache", b"")
 
 
+def engine_environment(host=None, **settings):
+    # Forking saves each process its imports. Tests of spawn ask for it. vLLM forks only if
+    # nothing has asked the CUDA runtime for devices, which torch does unless they are all hidden.
+    forked = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "CUDA_VISIBLE_DEVICES": "-1"}
+    settings = {**forked, **(host.settings if host else {}), **settings}
+    return child_environment(VLLM_SERVER_DEV_MODE="1", PYTHONPATH=str(REPOSITORY), **settings)
+
+
+def _with_probe(flags):
+    return [*map(str, flags), "--worker-extension-cls", "tests.e2e.probe.Probe"]
+
+
 @contextlib.contextmanager
-def serve(model, *flags, log, **settings):
-    flags = [*map(str, flags), "--worker-extension-cls", "tests.e2e.probe.Probe"]
-    # Forking saves each process its imports. Tests of spawn ask for it.
-    settings = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", **settings}
-    environment = child_environment(
-        VLLM_SERVER_DEV_MODE="1", PYTHONPATH=str(REPOSITORY), **settings
-    )
-    with running_server(str(model), flags, log, environment) as server:
+def serve(model, *flags, log, host=None, **settings):
+    """On this machine's loopback, or on that of one of `hosts`."""
+    environment = engine_environment(host, **settings)
+    command = host.vllm_command if host else VLLM_COMMAND
+    with (
+        host.entered() if host else contextlib.nullcontext(),
+        running_server(str(model), _with_probe(flags), log, environment, command) as server,
+    ):
         yield Engine(server)
+
+
+class Node:
+    """A `vllm serve` that nobody waits for. It ends with its host at the latest."""
+
+    def __init__(self, model, *flags, log, host, **settings):
+        self._log = log
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(
+                [*host.vllm_command, "serve", model, *_with_probe(flags)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=engine_environment(host, **settings),
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()

@@ -1,15 +1,20 @@
 """Runs inside the workers: reports what they really use, and plants faults."""
 
+from urllib.parse import urlsplit
+
 import torch
 from vllm.distributed import get_tp_group
+from vllm.utils.network_utils import get_ip
 
+from hwplugin import envs
 from hwplugin.backends.host.worker import HostWorker
 from hwplugin.patch import worker as worker_patches
+from tests.e2e.dcp_probe import DcpProbe
 
 SCALE_FAULT = 0.8
 
 
-class Probe:
+class Probe(DcpProbe):
     def _attention_layers(self):
         layers = self.vllm_config.compilation_config.static_forward_context.values()
         return [layer for layer in layers if hasattr(layer, "attn_backend")]
@@ -33,7 +38,17 @@ class Probe:
             "cache_groups": len(self.model_runner.kv_cache_config.kv_cache_groups),
             "packed_weights": sum(weight.is_mkldnn for weight in self.get_model().parameters()),
             "threads": torch.get_num_threads(),
+            "address": get_ip(),
+            "store_port": urlsplit(self.distributed_init_method).port,
         }
+
+    def local_experts(self):
+        """A fingerprint of each expert that this rank holds, layer by layer."""
+        weights = self.get_model().named_parameters()
+        return [x.flatten(1)[:, 0].tolist() for name, x in weights if name.endswith("w13_weight")]
+
+    def settings(self):
+        return {variable.name: variable.text for variable in envs.own_variables() if variable.text}
 
     def plant_attention_fault(self):
         """A softmax scale that is off by a fifth. In MLA layers it reaches decode alone."""

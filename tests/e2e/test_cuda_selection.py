@@ -90,9 +90,13 @@ def test_the_checkpoint_executor_keeps_vllms_worker_and_so_its_kernel(report):
     assert report["checkpoint executor"] == report["vllm"]
 
 
+def test_drafts_are_verified_as_a_decode_under_dcp(report):
+    assert report["longest decode under dcp"] == 4
+
+
 def test_our_classes_extend_vllms(report):
     assert report["is_cuda"]
-    assert report["applied_patches"] == ["elastic-communicator"]
+    assert report["applied_patches"] == ["roll-call", "elastic-communicator"]
     assert report["elastic_accepts_communicator"]
     parents = {
         "platform.CudaPlatform": "platforms.cuda.NvmlCudaPlatform",

@@ -73,8 +73,8 @@ REFUSED_CONFIGS = {
     "speculative decoding": {
         "speculative_config": {"method": "ngram", "num_speculative_tokens": 2}
     },
-    "context parallelism": {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
-    "data parallelism": {"data_parallel_size": 2},
+    "prefill context parallelism": {"prefill_context_parallel_size": 2},
+    "GPU transports for experts": {"all2all_backend": "deepep_low_latency"},
     "pooling models": {"runner": "pooling"},
     "KV transfer and offloading": {"kv_offloading_size": 1},
     "weight offloading": {"cpu_offload_gb": 1},

@@ -94,11 +94,11 @@ _CONFIGS = {
 }
 
 
-def build(name, root):
-    folder = root / name
+def build(name, root, **changes):
+    folder = root / "-".join([name, *(f"{key}={value}" for key, value in changes.items())])
     if not folder.exists():
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(name, **{**_COMMON, **_CONFIGS[name]})
+        config = transformers.AutoConfig.for_model(name, **(_COMMON | _CONFIGS[name] | changes))
         model = transformers.AutoModelForCausalLM.from_config(config)
         for key, tensor in model.state_dict().items():
             # These start as zeros and ones, which would hide their being ignored.

@@ -103,6 +103,22 @@ def build_layer(model, setting="auto", window=None, check=False, **engine_argume
     }
 
 
+def longest_decode_under_dcp(model):
+    """Of our backend, with three drafts. One process stands for the group: nothing is exchanged."""
+    from vllm.config import set_current_vllm_config
+
+    drafts = {"method": "ngram_gpu", "num_speculative_tokens": 3}
+    config, _ = build_layer(model, "triton", speculative_config=drafts)
+    [layer] = config.compilation_config.static_forward_context.values()
+    spec = layer.get_kv_cache_config(config).spec
+    config.parallel_config.decode_context_parallel_size = 2
+    with set_current_vllm_config(config):
+        builder = layer.attn_backend.get_builder_cls()
+        return builder(
+            spec, [layer.layer_name], config, torch.device("cpu")
+        ).reorder_batch_threshold
+
+
 def compile_key():
     import vllm.envs
     from vllm.config.utils import hash_factors
@@ -152,6 +168,7 @@ def main(model, report_path):
                 report[name] = {"error": f"{type(error).__name__}: {error}"}
             report["workers"][name] = config.parallel_config.worker_cls
             report["compile_keys"][name] = compile_key()
+        report["longest decode under dcp"] = longest_decode_under_dcp(model)
         report.update(describe_classes(config))
     Path(report_path).write_text(json.dumps(report))
 

@@ -48,7 +48,7 @@ def draft_case(cache_dtype):
 def decode(impl, case, device, causal=True):
     given = SimpleNamespace(**case.arguments(device))
     joined = torch.cat((given.q_latent, given.q_rope), dim=-1)
-    metadata = SimpleNamespace(decode=given, causal=causal)
+    metadata = SimpleNamespace(decode=given, causal=causal, row_lens=None)
     return impl.forward_mqa(
         joined, given.cache, metadata, SimpleNamespace(_k_scale=given.cache_scale)
     )

@@ -1,5 +1,7 @@
 """The torch stand-ins for vLLM's MLA and MoE operators."""
 
+import ast
+import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -7,11 +9,13 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.router import base_router
+from vllm.v1.attention.ops import dcp as vllm_dcp
 from vllm.v1.attention.ops import triton_merge_attn_states as vllm_merge
 
 from hwplugin.backends.host.moe import HostMoEMethod
 from hwplugin.errors import UnsupportedError
-from hwplugin.portable import mla_ops, moe
+from hwplugin.portable import dcp_ops, eplb, mla_ops, moe
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +57,58 @@ def test_merging_equals_vllms_kernel(monkeypatch, kernel_device):
     parts[0, 0, 0] = torch.nan  # an empty part may hold anything
     merge(into=3)
     assert_close((parts[3], lses[3]), (parts[2], lses[2]))
+
+
+def test_a_shard_is_gathered_from_each_requests_own_start():
+    cache = torch.arange(6 * 4.0).view(6, 4, 1)
+    table = torch.tensor([[5, 1, 3], [2, 4, 0], [0, 0, 0]], dtype=torch.int32)
+    gathered = torch.full((7, 1), torch.nan)
+    bounds, starts = torch.tensor([0, 5, 7, 7]), torch.tensor([4, 3, 0])
+    mla_ops.cp_gather_cache(cache, gathered, table, bounds, 3, starts)
+    assert gathered.flatten().tolist() == [4, 5, 6, 7, 12, 11, 16]
+
+
+@pytest.mark.parametrize("natural_log", [True, False])
+def test_weighing_a_partial_output_equals_vllms_kernel(monkeypatch, kernel_device, natural_log):
+    partial = torch.randn(5, 3, 8, device=kernel_device)
+    lses = torch.randn(2, 5, 3, device=kernel_device)
+    lses[1, 0], lses[:, 1], lses[0, 2] = -torch.inf, -torch.inf, torch.nan
+
+    def weigh():
+        return vllm_dcp.correct_attn_out(partial.clone(), lses, 1, None, natural_log)
+
+    kernel = vllm_dcp.CorrectAttnCPOutKernel.kernel
+    if not hasattr(kernel, "constexprs"):  # vLLM counts these, and the interpreter keeps none
+        monkeypatch.setattr(kernel, "constexprs", (), raising=False)
+    expected = weigh()
+    [form] = dcp_ops.KERNEL_OVERRIDES.values()
+    monkeypatch.setattr(vllm_dcp.CorrectAttnCPOutKernel, "kernel", form)
+    assert_close(weigh(), expected)
+
+
+def vllms_eplb_routing():
+    """vLLM defines it only on a GPU platform, so that branch of its module is run by itself."""
+    module = ast.parse(inspect.getsource(base_router))
+    [branch] = [node for node in module.body if isinstance(node, ast.If)]
+    names = dict(vars(base_router))
+    exec(compile(ast.Module(branch.body, []), base_router.__file__, "exec"), names)
+    return names["eplb_map_to_physical_and_record"]
+
+
+@pytest.mark.parametrize(("records", "unpadded"), [(True, None), (True, 20), (False, None)])
+def test_eplb_routing_equals_vllms_kernel(kernel_device, records, unpadded):
+    def route(function):
+        with torch.device(kernel_device):
+            replicas = torch.tensor([[3, 5, 6], [0, -1, -1], [1, 4, -1], [2, -1, -1]])
+            loads = torch.ones(7, dtype=torch.int32)
+            limit = None if unpadded is None else torch.tensor(unpadded, dtype=torch.int32)
+            tables = (replicas, (replicas >= 0).sum(1), torch.tensor(records), limit)
+            return function(choices.to(kernel_device), loads, *tables), loads
+
+    choices = torch.randint(-1, 4, (33, 2), dtype=torch.int32)
+    physical, loads = route(eplb.map_to_physical_and_record)
+    assert_close((physical, loads), route(vllms_eplb_routing()))
+    assert physical.unique().tolist() == list(range(-1, 7))
 
 
 def test_a_routing_bias_steers_the_choice_but_not_the_weights():

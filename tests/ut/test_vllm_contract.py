@@ -8,22 +8,29 @@ import importlib
 import inspect
 import pkgutil
 import re
+from pathlib import Path
 
 import pytest
+import vllm
 
 import hwplugin
-from hwplugin.common import requests
+from hwplugin.common import dcp, requests
 from hwplugin.patch import platform, worker
-from hwplugin.patch.registry import ABSENT, signature_of
+from hwplugin.patch.registry import ABSENT, OPAQUE, signature_of
 from tests.environment import REPOSITORY
 
-PATCHES = (*platform.PATCHES, *worker.PATCHES)
+PATCHES = (*platform.PATCHES, *platform.RAY_PATCHES, *worker.PATCHES)
 NEEDS_A_DRIVER = "hwplugin.backends.cuda.platform"  # tests/e2e/test_cuda_selection.py loads it
 NODES = [
     node
     for path in (REPOSITORY / "hwplugin").rglob("*.py")
     for node in ast.walk(ast.parse(path.read_text()))
 ]
+MLA_LAYERS = (
+    "model_executor/layers/attention/mla_attention.py",
+    "models/deepseek_v32/attention.py",
+    "models/kimi_k3/nvidia/mla.py",
+)
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _BLOCK_TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
 # Each private name that we use or override, and the module or class whose source defines it.
@@ -42,8 +49,9 @@ PRIVATE_NAMES = {
     "_slot_mapping_enabled": _BLOCK_TABLES,
     "_validate_triton": _WORKER,
 }
-# Python's, and torch's oneDNN operators, which every engine test runs.
+# Python's, and torch's oneDNN operators and subclass switch, which the engine tests run.
 NOT_VLLMS = {
+    "_C",
     "_asdict",
     "_is_mkldnn_bf16_supported",
     "_is_mkldnn_fp16_supported",
@@ -116,7 +124,7 @@ def test_overrides_take_the_parameters_of_what_they_override():
 def test_a_patch_fits_its_target_and_can_be_undone(patch):
     assert not patch.is_applied(), "importing hwplugin must patch nothing"
     replacement = pkgutil.resolve_name(patch.replacement)
-    if patch.target.startswith("vllm") and patch.signature != ABSENT:
+    if patch.target.startswith("vllm") and patch.signature not in (ABSENT, OPAQUE):
         found = signature_of(replacement)
         assert found == patch.signature or found.endswith("args, kwargs)")
     try:
@@ -132,6 +140,18 @@ def test_registered_names_are_the_ones_that_vllm_looks_up():
         assert pkgutil.resolve_name(attention.path).get_name() == attention.name
     for layer in worker.LAYERS:
         assert vllm_bases(pkgutil.resolve_name(layer.path))[0].__name__ == layer.name
+
+
+def test_the_ray_patch_keeps_vllms_own_variables():
+    patch = platform.distributed.RAY_SETTINGS
+    assert set(pkgutil.resolve_name(patch.target)) < pkgutil.resolve_name(patch.replacement)
+
+
+def test_every_weight_of_an_mla_matmul_is_guarded():
+    sources = (Path(vllm.__file__).parent / path for path in MLA_LAYERS)
+    pattern = r"self\.(W_U[KV]\w*)"
+    weights = {name for path in sources for name in re.findall(pattern, path.read_text())}
+    assert weights == set(dcp.MATMUL_WEIGHTS)
 
 
 def test_request_limits_equal_the_samplers_buffers():

@@ -1,4 +1,4 @@
-"""More architectures, layouts and cache types than the default run has time for."""
+"""More architectures and cache types than the default run has time for."""
 
 import pytest
 import transformers
@@ -31,8 +31,6 @@ def test_granite_moe_parity(start_engine):
         ("llama4_text", ()),
         ("qwen3_moe", ("--no-async-scheduling",)),
         ("minimax_m2", ()),
-        ("deepseek_v3", ("-tp", 2, "-ep")),
-        ("deepseek_v3", ("-pp", 2)),
     ],
     ids=str,
 )

@@ -1,0 +1,109 @@
+"""One deployment over two hosts, through vLLM's own flags and through Ray."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.e2e import layouts
+from tests.e2e.engine import engine_environment
+from tests.e2e.hosts import INTERFACE
+from tests.e2e.layouts import FLAGS, across_nodes
+
+RAY_PORT = 6379
+DP_RPC_PORT = 29700
+ANY_ADDRESS = {"*", "0.0.0.0", "[::]"}
+
+
+def wildcard_listeners(hosts):
+    return {port for host in hosts for address, port in host.listeners() if address in ANY_ADDRESS}
+
+
+@pytest.mark.parametrize(
+    ("flags", "workers", "victim"),
+    [(("-tp", 2, "-ep"), 1, 0), (("-tp", 2, "-pp", 2), 2, 1), (("-tp", 2, "-pp", 2), 2, 0)],
+    ids=["tp across", "pp across", "pp across, head killed"],
+)
+def test_a_replica_over_two_hosts(
+    start_engine, start_node, tiny_model, hosts, flags, workers, victim
+):
+    head, other = hosts
+    model = tiny_model("deepseek_v3")
+    start_node(model, *FLAGS, *flags, *across_nodes(head, 1), host=other)
+    with start_engine(model, *FLAGS, *flags, *across_nodes(head, 0), host=head) as engine:
+        assert [len(host.workers()) for host in hosts] == [workers] * 2
+        assert wildcard_listeners(hosts) == set()
+        layouts.assert_parity(engine, model)
+        layouts.assert_a_fault_ends_everything(engine, hosts, hosts[victim].workers()[-1].kill)
+
+
+def test_data_parallel_experts_over_two_hosts(start_engine, start_node, tiny_model, hosts):
+    head, other = hosts
+    model = tiny_model("deepseek_v3")
+    flags = (*FLAGS, "-dp", 2, "-ep", "--data-parallel-size-local", 1)
+    flags += ("--data-parallel-address", head.address, "--data-parallel-rpc-port", DP_RPC_PORT)
+    start_node(model, *flags, "--headless", "--data-parallel-start-rank", 1, host=other)
+    with start_engine(model, *flags, "--api-server-count", 1, host=head) as engine:
+        assert [len(host.workers()) for host in hosts] == [1, 1]
+        assert wildcard_listeners(hosts) == set()
+        layouts.assert_parity(engine, model)
+        assert min(engine.metric_by_engine("request_success_total").values()) > 0
+        layouts.assert_a_fault_ends_everything(engine, hosts, other.workers()[0].kill)
+
+
+def test_a_node_that_falls_silent_ends_the_request(start_engine, start_node, tiny_model, hosts):
+    head, other = hosts
+    model = tiny_model("deepseek_v3")
+    start_node(model, *FLAGS, "-tp", 2, *across_nodes(head, 1), host=other)
+    with start_engine(model, *FLAGS, "-tp", 2, *across_nodes(head, 0), host=head) as engine:
+        layouts.assert_a_fault_ends_everything(
+            engine, hosts, lambda: other.run("ip", "link", "set", INTERFACE, "down")
+        )
+
+
+@pytest.fixture
+def ray_hosts(hosts):
+    head, other = hosts
+    ray = Path(sys.executable).with_name("ray")
+    # Short, because Ray's socket paths start with it.
+    with tempfile.TemporaryDirectory() as folder:
+        roles = {
+            head: (
+                "--head",
+                f"--port={RAY_PORT}",
+                "--include-dashboard=false",
+                "--temp-dir",
+                folder,
+            ),
+            other: (f"--address={head.address}:{RAY_PORT}",),
+        }
+        for host, role in roles.items():
+            sizes = ("--num-gpus=1", "--num-cpus=2", f"--object-store-memory={2**27}")
+            command = (ray, "start", *role, *sizes, f"--node-ip-address={host.address}")
+            # The daemons would choose no backend at all, were the driver's settings not sent.
+            environment = engine_environment(host, HWPLUGIN_BACKEND="off")
+            host.run(*command, "--disable-usage-stats", env=environment)
+        yield hosts
+        for host in hosts:
+            host.kill_all()
+
+
+def test_a_replica_through_ray(start_engine, tiny_model, ray_hosts):
+    head = ray_hosts[0]
+    model = tiny_model("deepseek_v3")
+    flags = (*FLAGS, "-tp", 2, "-dcp", 2, "-ep", "--distributed-executor-backend", "ray")
+    settings = {
+        "HWPLUGIN_BACKEND": "host",
+        "HWPLUGIN_DCP_MERGE": "ag_rs",
+        "HWPLUGIN_HOST_THREADS": "1",
+    }
+    address = f"{head.address}:{RAY_PORT}"
+    with start_engine(model, *flags, host=head, RAY_ADDRESS=address, **settings) as engine:
+        assert engine.ask_workers("settings") == [settings] * 2
+        workers = engine.ask_workers("describe")
+        assert {worker["address"] for worker in workers} == {host.address for host in ray_hosts}
+        assert [worker["threads"] for worker in workers] == [1, 1]
+        stores = {address for address, port in head.listeners() if port == workers[0]["store_port"]}
+        assert stores == {head.address}
+        layouts.assert_parity(engine, model)

@@ -1,0 +1,184 @@
+"""The DCP merges on vLLM's real manager and groups: results, layout, launches and choice."""
+
+import contextlib
+import os
+import tempfile
+from unittest import mock
+
+import pytest
+import torch
+
+from hwplugin.bench.dcp import Workload, summarise
+from hwplugin.common import dcp
+from hwplugin.common.dcp_merges import MERGES
+from hwplugin.errors import UnsupportedError
+from hwplugin.kernels import dcp_cases, dcp_torch, head_major
+from tests.e2e.dcp_probe import heads_lie_apart
+from tests.ut.ranks.launches import COLLECTIVE, KERNEL, recorded_launches
+
+HEADS, DIM, VALUE_DIM = 6, 512, 128
+# On host, HWPLUGIN_MLA_BACKEND=triton also selects the merges' Triton kernels.
+FORMS = [(name, "torch") for name in MERGES] + [("a2a", "triton"), ("ag_rs", "triton")]
+
+
+def settings(merge, kernels="torch", **others):
+    return mock.patch.dict(
+        os.environ, HWPLUGIN_DCP_MERGE=merge, HWPLUGIN_MLA_BACKEND=kernels, **others
+    )
+
+
+def installed_layer(rank, dtype=torch.float16, backend="ag_rs", natural_log=True):
+    layer = torch.nn.Module()
+    layer.dcp_manager = rank.manager(HEADS, DIM, dtype, backend)
+    layer.dcp_manager.is_lse_base_on_e = natural_log
+    weights = torch.randn(HEADS, DIM, VALUE_DIM, generator=torch.Generator().manual_seed(0))
+    layer.W_UV_dcp = torch.nn.Parameter((weights / DIM).to(rank.device, dtype), False)
+    dcp.install_dcp_merge([layer], rank.config.parallel_config, rank.device)
+    return layer
+
+
+def own_case(rank, tokens, dtype=torch.float16, **options):
+    shape = (rank.group.world_size, tokens, HEADS, DIM)
+    case = dcp_cases.make_case(*shape, dtype, rank.device, **options)
+    own = case.ranks[rank.group.rank]
+    return case, own, {"seq_lens": own.seq_lens, "query_start_loc": own.query_starts}
+
+
+def check_results(rank, merge, kernels, dtype, natural_log):
+    with settings(merge, kernels):
+        manager = installed_layer(rank, dtype, natural_log=natural_log).dcp_manager
+    for tokens in (1, 2, 9):
+        case, own, lengths = own_case(rank, tokens, dtype, natural_log=natural_log)
+        pool = own.values.new_full((HEADS, tokens + 7, DIM), torch.nan)
+        for values in (own.values, pool[:, :tokens].transpose(0, 1).copy_(own.values)):
+            merged = manager.combine(values, own.lse, **lengths)
+            assert case.describe_mismatch(rank.group.rank, merged) is None
+            operand = merged.view(-1, *merged.shape[1:]).transpose(0, 1)  # as _v_up_proj does
+            assert operand.is_contiguous()
+            received = head_major.as_disjoint(operand)  # as the guarded weight does
+            assert heads_lie_apart(received)
+            assert received.data_ptr() == merged.data_ptr()
+    return list(manager.combine(own.values[:0], own.lse[:0]).shape)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "natural_log"), [(torch.float16, True), (torch.float32, False)], ids=str
+)
+@pytest.mark.parametrize(("merge", "kernels"), FORMS)
+def test_results_are_right_and_head_major(on_ranks, merge, kernels, dtype, natural_log):
+    assert on_ranks(check_results, merge, kernels, dtype, natural_log) == [[0, 2, DIM]] * 3
+
+
+def stock_operand_lies_apart(rank):
+    with settings("vllm"):
+        manager = installed_layer(rank).dcp_manager
+    case, own, lengths = own_case(rank, 9)
+    merged = manager.combine(own.values, own.lse, **lengths)
+    assert case.describe_mismatch(rank.group.rank, merged) is None
+    return heads_lie_apart(merged.transpose(0, 1))
+
+
+def test_vllms_own_merge_is_right_but_interleaves_the_heads(on_ranks):
+    assert on_ranks(stock_operand_lies_apart) == [False] * 3
+
+
+def bypass_error(rank, merge, tokens):
+    with settings(merge):
+        layer = installed_layer(rank, torch.float32, backend="a2a")
+    case, own, lengths = own_case(rank, tokens, torch.float32)
+    out = own.values.new_empty(tokens, HEADS // rank.group.world_size * VALUE_DIM)
+    layer.dcp_manager.v_up_proj_combine(own.values, own.lse, layer.W_UV_dcp, out, **lengths)
+    projected = torch.einsum("thd,hdv->thv", case.merged, layer.W_UV_dcp.cpu().double())
+    expected = projected.chunk(rank.group.world_size, 1)[rank.group.rank].flatten(1)
+    return ((out.cpu() - expected).abs().max() / expected.abs().max()).item()
+
+
+@pytest.mark.parametrize("tokens", [3, dcp.PROJECT_FIRST_MIN_TOKENS + 1])
+@pytest.mark.parametrize("merge", MERGES)
+def test_the_route_around_combine(on_ranks, merge, tokens):
+    assert all(error < 1e-4 for error in on_ranks(bypass_error, merge, tokens))
+
+
+def launches(rank, merge):
+    with settings(merge, "triton"):
+        manager = installed_layer(rank).dcp_manager
+    _, own, lengths = own_case(rank, 8)
+    with recorded_launches() as events:
+        manager.combine(own.values, own.lse, **lengths)
+    return events
+
+
+@pytest.mark.parametrize(
+    ("merge", "expected"),
+    [
+        ("a2a", [KERNEL, COLLECTIVE, KERNEL]),
+        ("ag_rs", [KERNEL, COLLECTIVE, KERNEL, COLLECTIVE]),
+        ("peer", []),  # one call into csrc/
+    ],
+)
+def test_launches_for_a_layer_and_step(on_ranks, merge, expected):
+    assert on_ranks(launches, merge) == [expected] * 3
+
+
+def test_vllms_default_takes_two_collectives_and_eleven_launches(on_ranks):
+    for events in on_ranks(launches, "vllm"):
+        assert (events.count(COLLECTIVE), len(events) - events.count(COLLECTIVE)) == (2, 11), events
+
+
+def choice(rank, merge, fault):
+    """The merge's name or the refusal, and the warnings, when rank 1 alone has a fault."""
+    manager = rank.manager(HEADS, DIM, torch.float32)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(settings(merge))
+        warning = stack.enter_context(mock.patch.object(dcp.logger, "warning"))
+        if rank.group.rank == 1 and fault == "no compiler":
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            stack.enter_context(settings(merge, PATH=folder, HWPLUGIN_CACHE_DIR=folder))
+        if rank.group.rank == 1 and fault == "wrong kernel":
+            wrong = lambda values, lses, out, first_rank=0: out.copy_(values.mean(0))  # noqa: E731
+            stack.enter_context(mock.patch.object(dcp_torch, "merge", wrong))
+        try:
+            chosen = type(dcp.choose_merge(manager, rank.config.parallel_config, rank.device))
+            outcome = chosen.__name__
+        except UnsupportedError as error:
+            outcome = str(error)
+    return outcome, " ".join(call.args[0] % call.args[1:] for call in warning.call_args_list)
+
+
+def test_auto_takes_peer_within_a_node(on_ranks):
+    assert on_ranks(choice, "auto", None) == [("PeerMerge", "")] * 3
+
+
+def test_without_a_compiler_on_one_rank_all_take_a2a_and_say_so(on_ranks):
+    for outcome, warning in on_ranks(choice, "auto", "no compiler"):
+        assert outcome == "AllToAllMerge"
+        assert "cannot use the peer DCP merge. On rank 1: peer_host.c could not be built" in warning
+        assert "Install gcc" in warning
+
+
+def test_a_merge_that_was_asked_for_is_never_swapped(on_ranks):
+    for outcome, _ in on_ranks(choice, "peer", "no compiler"):
+        assert outcome.startswith("The peer DCP merge cannot be used. On rank 1:")
+
+
+def test_a_wrong_kernel_on_one_rank_stops_all(on_ranks):
+    for outcome, _ in on_ranks(choice, "a2a", "wrong kernel"):
+        assert "On rank 1: In the start-up check, the output is off by" in outcome
+
+
+def measure(rank, workload):
+    from hwplugin.bench import dcp_rank
+
+    return dcp_rank.measure(rank, workload)
+
+
+def test_the_benchmark_times_every_merge(on_ranks):
+    workload = Workload(3, [1, 4], HEADS, DIM, "bfloat16", rounds=2, calls=2)
+    reports = on_ranks(measure, workload)
+    rows = summarise(4, [report["seconds"][4] for report in reports])
+    assert {row["merge"] for row in rows} | set(reports[0]["skipped"]) == {
+        "vllm",
+        "vllm a2a",
+        *MERGES,
+    }
+    assert set(reports[0]["skipped"]) <= {"vllm a2a"}

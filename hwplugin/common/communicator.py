@@ -78,12 +78,10 @@ class Communicator(DeviceCommunicatorBase):
         distributed.reduce_scatter_single(output, input_, group=self.device_group)
 
     def _gather_sizes(self, tensor: Tensor, dim: int, sizes: list[int] | None) -> Tensor:
-        own = tensor.shape[dim]
-        if sizes is not None and (
-            len(sizes) != self.world_size or sizes[self.rank_in_group] != own
-        ):
+        place, own = self.rank_in_group, tensor.shape[dim]
+        if sizes is not None and (len(sizes) != self.world_size or sizes[place] != own):
             raise BadInputError(
-                f"Rank {self.rank_in_group} of {self.world_size} has {own} rows, but sizes are {sizes}.",
+                f"Rank {place} of {self.world_size} has {own} rows, but sizes are {sizes}.",
                 "Give each rank's size.",
             )
         if sizes is None or len(set(sizes)) == 1:

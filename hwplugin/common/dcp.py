@@ -14,6 +14,7 @@ from hwplugin.common.dcp_merges import MERGES, Merge
 from hwplugin.common.guarded_weight import guard
 from hwplugin.errors import UnsupportedError
 from hwplugin.kernels.dcp_partials import Partials
+from hwplugin.kernels.peer import DIM_MULTIPLE
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -54,7 +55,7 @@ class LayerMerge:
         """The route around `combine`, for a layer that holds the whole group's W_UV, guarded."""
         group = self.merge.group
         out = out.unflatten(1, (-1, w_uv.shape[2]))
-        if out.shape[0] < PROJECT_FIRST_MIN_TOKENS:
+        if out.shape[0] < PROJECT_FIRST_MIN_TOKENS or w_uv.shape[2] % DIM_MULTIPLE:
             merged = self.combine(cp_attn_out, cp_attn_lse, seq_lens, query_start_loc)
             own = w_uv.chunk(group.world_size)[group.rank_in_group]
             torch.bmm(merged.transpose(0, 1), own, out=out.transpose(0, 1))

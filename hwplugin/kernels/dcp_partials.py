@@ -19,7 +19,7 @@ class Partials:
     values: torch.Tensor  # [tokens, the whole group's heads, dim]
     lse: torch.Tensor  # [tokens, heads]
     seq_lens: torch.Tensor | None = None  # [requests], the keys in this shard
-    query_starts: torch.Tensor | None = None  # [requests + 1]; later rows are padding
+    query_starts: torch.Tensor | None = None  # [requests + 1], from 0; later rows are padding
     natural_log: bool = True  # or else base 2
 
     def __post_init__(self) -> None:
@@ -34,7 +34,7 @@ class Partials:
                 f"Partial outputs have strides {self.values.stride()}.",
                 "Make the last dimension contiguous.",
             )
-        boundaries = None if self.seq_lens is None else (self.seq_lens.shape[0] + 1,)
+        boundaries = None if self.seq_lens is None else (self.seq_lens.numel() + 1,)
         if boundaries != (None if self.query_starts is None else self.query_starts.shape):
             raise BadInputError(
                 "The query starts do not match the shard's lengths.",

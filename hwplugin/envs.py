@@ -207,6 +207,20 @@ GLOO_SOCKET_IFNAME = EnvVariable(
     meaning="The network interface of gloo's collectives. Where it is unset, "
     "hwplugin bench dcp sets it to lo.",
 )
+RAY_JOB_CONFIG_JSON_ENV_VAR = EnvVariable(
+    "RAY_JOB_CONFIG_JSON_ENV_VAR",
+    Text(),
+    default="",
+    meaning="Set by ray job submit. Read to see whether the job has a worker set-up hook.",
+    sensitive=True,
+)
+VLLM_PP_LAYER_PARTITION = EnvVariable(
+    "VLLM_PP_LAYER_PARTITION",
+    Text(),
+    default="",
+    meaning="The layers of each pipeline stage. The ranks check that they agree on it.",
+    same_on_all_ranks=True,
+)
 TRITON_INTERPRET = EnvVariable(
     "TRITON_INTERPRET",
     Text(),

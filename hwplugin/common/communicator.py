@@ -31,6 +31,10 @@ class Communicator(DeviceCommunicatorBase):
         """What HWPLUGIN_DCP_MERGE=auto tries, in order, in place of this vLLM manager's merge."""
         return ("a2a", "vllm")
 
+    def matmul_reads_past_operands(self) -> bool:
+        """Whether it is worth a copy to keep interleaved heads from a batched matmul."""
+        return False
+
     def dcp_kernels(self) -> DcpKernels:
         return dcp_torch
 

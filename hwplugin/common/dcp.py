@@ -52,7 +52,7 @@ class LayerMerge:
         seq_lens: torch.Tensor | None = None,
         query_start_loc: torch.Tensor | None = None,
     ) -> None:
-        """The route around `combine`, for a layer that holds the whole group's W_UV, guarded."""
+        """The route around `combine`, for a layer that holds the whole group's W_UV."""
         group = self.merge.group
         out = out.unflatten(1, (-1, w_uv.shape[2]))
         if out.shape[0] < PROJECT_FIRST_MIN_TOKENS or w_uv.shape[2] % DIM_MULTIPLE:
@@ -88,7 +88,8 @@ def install_dcp_merge(
             manager.combine = adapter.combine
             if manager.v_up_proj_combine is not None:
                 manager.v_up_proj_combine = adapter.v_up_proj_combine
-        if merge or (envs.DCP_MERGE.get() != STOCK and parallel.prefill_context_parallel_size > 1):
+        is_at_risk = manager.group.device_communicator.matmul_reads_past_operands()
+        if is_at_risk and envs.DCP_MERGE.get() != STOCK:
             for name in MATMUL_WEIGHTS:
                 guard(getattr(layer, name, None))
 

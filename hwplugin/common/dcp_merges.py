@@ -15,6 +15,8 @@ from hwplugin.kernels import dcp_cases, dcp_wire, head_major, peer
 from hwplugin.kernels.dcp_partials import Partials
 
 CHECK_TOKENS = (7, 1, 16)  # more rounds than the peer merge has slots
+# Sparse MLA merges whole prefills, and vLLM's memory profiling leaves the merge's buffers out.
+MAX_EXCHANGE_BYTES = 64 * 1024 * 1024
 _USE_ANOTHER = "Choose another with HWPLUGIN_DCP_MERGE."
 
 
@@ -35,7 +37,13 @@ class Merge(ABC):
             )
         if not tokens:
             return partials.values.new_empty(0, heads // self.group.world_size, dim)
-        return self._merge(partials, out)
+        step = max(1, MAX_EXCHANGE_BYTES // (heads * dim * partials.values.element_size()))
+        if tokens <= step:
+            return self._merge(partials, out)
+        out = self._new_output(partials) if out is None else out
+        for first in range(0, tokens, step):
+            self._merge(partials.rows(first, first + step), out[first : first + step])
+        return out
 
     @abstractmethod
     def _merge(self, partials: Partials, out: torch.Tensor | None) -> torch.Tensor: ...

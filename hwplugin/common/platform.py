@@ -1,11 +1,11 @@
 """What every backend's platform does, mixed in ahead of vLLM's platform class."""
 
-from multiprocessing import resource_tracker
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm.logger import init_logger
 
 from hwplugin import envs
+from hwplugin.common import forking
 from hwplugin.common.requests import refuse_oversized_options
 from hwplugin.detect import Backend, detect
 from hwplugin.patch import worker as worker_patches
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 logger = init_logger(f"vllm.{__name__}")
+
+RAY_HOOK_FIELD = "worker_process_setup_hook"
+RAY_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 
 
 class PluginPlatform:
@@ -32,10 +35,8 @@ class PluginPlatform:
                 logger.warning_once("%s", warning)
         if vllm_config.parallel_config.use_ray:
             _add_ray_hook(vllm_config.parallel_config)
-        elif vllm_config.parallel_config.world_size > 1:
-            # It removes the shared memory of a process that dies. One that a forked engine
-            # started would be killed along with that engine.
-            resource_tracker.ensure_running()
+        elif vllm_config.parallel_config.world_size_across_dp > 1:
+            forking.prepare_front_end()
         super().check_and_update_config(vllm_config)  # type: ignore[misc]
 
     @classmethod
@@ -50,12 +51,19 @@ class PluginPlatform:
 
 
 def _add_ray_hook(parallel: Any) -> None:
+    """As a variable, because Ray reads the field of that name only for a job, not for an actor."""
     runtime_env = dict(parallel.ray_runtime_env or {})
+    variables = runtime_env["env_vars"] = dict(runtime_env.get("env_vars") or {})
     ours = f"{prepare_ray_worker.__module__}.{prepare_ray_worker.__name__}"
-    if runtime_env.setdefault("worker_process_setup_hook", ours) != ours:
+    if (
+        RAY_HOOK_FIELD in runtime_env
+        or RAY_HOOK_FIELD in envs.RAY_JOB_CONFIG_JSON_ENV_VAR.get()
+        or variables.setdefault(RAY_HOOK_VARIABLE, ours) != ours
+    ):
         logger.warning_once(
             "This Ray job has a set-up hook of its own, so the rendezvous store listens on every "
             "interface unless that hook calls %s.",
             ours,
         )
+        return
     parallel.ray_runtime_env = runtime_env

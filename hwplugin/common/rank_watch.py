@@ -5,6 +5,8 @@ with their devices full. Here each rank holds an idle link to rank 0, and stops 
 """
 
 import contextlib
+import functools
+import multiprocessing
 import os
 import secrets
 import selectors
@@ -13,18 +15,21 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from vllm.config import ParallelConfig
 from vllm.distributed import get_world_group
 from vllm.distributed.parallel_state import get_node_count
 from vllm.logger import init_logger
+from vllm.utils.network_utils import get_ip
 
 from hwplugin import envs
-from hwplugin.common import agreement, rendezvous
-from hwplugin.errors import CommunicationError
+from hwplugin.common import agreement
+from hwplugin.errors import UnsupportedError
 
 logger = init_logger(f"vllm.{__name__}")
 
+CONNECT_SECONDS = 10
 KEEPALIVE_PROBES = 4
 # In an orderly shutdown, this rank has gone by then too.
 GRACE_SECONDS = 3
@@ -46,25 +51,38 @@ def start(parallel: ParallelConfig) -> None:
     ):
         return
     world = get_world_group()
-    host = parallel.master_addr if parallel.nnodes > 1 else parallel.data_parallel_master_ip
-    listener = None
-    if world.rank == 0:
-        listener = rendezvous.listen(host, 0) or socket.create_server(("", 0))
-    port, token = world.broadcast_object(
-        listener and (listener.getsockname()[1], secrets.token_bytes(TOKEN_BYTES))
-    )
-    timeout = envs.RANK_TIMEOUT.get()
     try:
+        links = _link_ranks(world)
+    except UnsupportedError as error:
+        logger.warning_once(
+            "hwplugin cannot link the ranks to rank 0, so a lost rank will not stop the other "
+            "nodes. %s",
+            error.cause,
+        )
+        return
+    watch(links, envs.RANK_TIMEOUT.get(), functools.partial(_stop_this_process, world))
+
+
+def _link_ranks(world: Any) -> dict[int, socket.socket]:
+    """On the address of vLLM's own queues. The master address may forward a single port."""
+    listener = agreement.on_all_ranks(lambda: _listen() if world.rank == 0 else None, world)
+    address, token = world.broadcast_object(
+        listener and (listener.getsockname()[:2], secrets.token_bytes(TOKEN_BYTES))
+    )
+
+    def link() -> dict[int, socket.socket]:
         if listener:
-            links = accept_ranks(listener, token, world.world_size, timeout)
-        else:
-            links = join_rank_zero((host, port), token, world.rank, timeout)
-    except OSError as error:
-        raise CommunicationError(
-            f"The ranks could not connect to rank 0 at {host} port {port}: {error}.",
-            "Let the nodes reach the head's ports, or set HWPLUGIN_RANK_WATCH=0.",
-        ) from None
-    watch(links, timeout, _stop_this_process)
+            return accept_ranks(listener, token, world.world_size, CONNECT_SECONDS)
+        return join_rank_zero(address, token, world.rank, CONNECT_SECONDS)
+
+    return agreement.on_all_ranks(link, world)
+
+
+def _listen() -> socket.socket:
+    host = get_ip()
+    return socket.create_server(
+        (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+    )
 
 
 def accept_ranks(
@@ -116,8 +134,11 @@ def watch(
     threading.Thread(target=wait_for_a_loss, name="hwplugin-rank-watch", daemon=True).start()
 
 
-def _stop_this_process(lost: list[int]) -> None:
+def _stop_this_process(world: Any, lost: list[int]) -> None:
     time.sleep(GRACE_SECONDS)
+    # This engine has been shut down in good order, or it runs in the user's own process.
+    if not hasattr(world, "cpu_group") or multiprocessing.parent_process() is None:
+        return
     logger.error("hwplugin lost its link to %s, so this rank stops.", agreement.name_ranks(lost))
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(EXIT_SECONDS)

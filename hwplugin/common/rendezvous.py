@@ -12,14 +12,18 @@ logger = init_logger(f"vllm.{__name__}")
 
 def listen(host: str, port: int) -> socket.socket | None:
     """A socket on `host` alone, or None, with a warning, if other nodes could not reach that."""
-    family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-    # Debian maps the machine's own name to 127.0.1.1, where other nodes see its real address.
-    if ipaddress.ip_address(address[0]).is_loopback and host not in (address[0], "localhost"):
-        problem = f"{host} means {address[0]} on this machine"
-    elif not _is_local(family, address):
-        problem = f"{host} is not an address of this machine"
+    try:
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    except socket.gaierror as error:
+        problem = f"{host} does not resolve ({error})"
     else:
-        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        # Debian maps the machine's own name to 127.0.1.1, where other nodes see its real address.
+        if ipaddress.ip_address(address[0]).is_loopback and host not in (address[0], "localhost"):
+            problem = f"{host} means {address[0]} on this machine"
+        elif not _is_local(family, address):
+            problem = f"{host} is not an address of this machine"
+        else:
+            return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     logger.warning_once(
         "The rendezvous store listens on every interface, because %s. To confine it, give the "
         "head node's own IP address as the master address.",

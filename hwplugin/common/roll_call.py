@@ -14,18 +14,19 @@ from typing import Any
 
 import torch
 from torch import distributed
-from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.config import ParallelConfig, VllmConfig, get_current_vllm_config
 from vllm.distributed import get_tp_group, get_world_group, parallel_state
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from hwplugin import envs
-from hwplugin.common import agreement, rank_watch
+from hwplugin.common import agreement, rank_watch, rendezvous
 from hwplugin.errors import CommunicationError
 
 logger = init_logger(f"vllm.{__name__}")
 
 Report = dict[str, dict[str, str]]
+_SIZE_KEY = "hwplugin/size"
 
 # Ranks that differ in one of these hang, crash or give wrong answers.
 _REQUIRED_FLAGS = (
@@ -37,14 +38,21 @@ _REQUIRED_FLAGS = (
     ("--cp-kv-cache-interleave-size", "parallel_config.cp_kv_cache_interleave_size"),
     ("--enable-expert-parallel", "parallel_config.enable_expert_parallel"),
     ("--enable-eplb", "parallel_config.enable_eplb"),
-    ("num_redundant_experts", "parallel_config.eplb_config.num_redundant_experts"),
+    ("--enable-dbo", "parallel_config.enable_dbo"),
     ("--dtype", "model_config.dtype"),
     ("the model's architecture", "model_config.architecture"),
+)
+_DCP_FLAGS = (
+    ("--dcp-comm-backend", "parallel_config.dcp_comm_backend"),
+    ("--dcp-q-replicate", "parallel_config.dcp_q_replicate"),
+)
+_EPLB_FLAGS = (
+    ("EPLB's num_redundant_experts", "parallel_config.eplb_config.num_redundant_experts"),
+    ("EPLB's step_interval", "parallel_config.eplb_config.step_interval"),
 )
 # These may differ on purpose, or because their defaults follow the card.
 _EXPECTED_FLAGS = (
     ("--all2all-backend", "parallel_config.all2all_backend"),
-    ("--dcp-comm-backend", "parallel_config.dcp_comm_backend"),
     ("--quantization", "model_config.quantization"),
     ("--max-model-len", "model_config.max_model_len"),
     ("--kv-cache-dtype", "cache_config.cache_dtype"),
@@ -53,6 +61,52 @@ _EXPECTED_FLAGS = (
     ("--max-num-batched-tokens", "scheduler_config.max_num_batched_tokens"),
     ("num_speculative_tokens", "num_speculative_tokens"),
 )
+
+
+def meet_after_comparing_sizes(world_size: int, rank: int, *args: Any, **kwargs: Any) -> None:
+    """Takes the place of vLLM's `init_distributed_environment` in a worker's start-up.
+
+    Nodes that count different numbers of ranks would never finish that rendezvous.
+    """
+    parallel = get_current_vllm_config().parallel_config
+    store = None  # rank 0's must live until torch shares it
+    if (
+        parallel.nnodes > 1
+        and parallel.distributed_executor_backend == "mp"
+        and not (parallel.enable_elastic_ep or distributed.is_initialized())
+    ):
+        store = _compare_sizes(parallel, parallel.data_parallel_rank * world_size + rank)
+    parallel_state.init_distributed_environment(world_size, rank, *args, **kwargs)
+    del store
+
+
+def _compare_sizes(parallel: ParallelConfig, rank: int) -> distributed.Store:
+    seconds = parallel.distributed_timeout_seconds
+    store = rendezvous.bound_store(
+        parallel.master_addr,
+        parallel.master_port,
+        is_master=rank == 0,
+        timeout=timedelta(seconds=seconds) if seconds else distributed.default_pg_timeout,
+        wait_for_workers=False,
+        multi_tenant=True,
+    )
+    layout = (
+        f"-tp {parallel.tensor_parallel_size} -pp {parallel.pipeline_parallel_size} "
+        f"-dp {parallel.data_parallel_size} -pcp {parallel.prefill_context_parallel_size}"
+    )
+    if rank == 0:
+        store.set(_SIZE_KEY, json.dumps([parallel.world_size_across_dp, layout]))
+    # A head without the plugin says nothing here, and the roll call names it.
+    with contextlib.suppress(RuntimeError):
+        store.wait([_SIZE_KEY], timedelta(seconds=envs.RANK_TIMEOUT.get()))
+        size, heads_layout = json.loads(store.get(_SIZE_KEY))
+        if size != parallel.world_size_across_dp:
+            raise CommunicationError(
+                f"The ranks disagree: the layout is {heads_layout} on rank 0 but {layout} on "
+                f"rank {rank}.",
+                "Start this node again with the head's flags. The head goes on waiting.",
+            )
+    return store
 
 
 def form_groups_after_roll_call(*args: Any, **kwargs: Any) -> None:
@@ -69,11 +123,17 @@ def form_groups_after_roll_call(*args: Any, **kwargs: Any) -> None:
 
 
 def report_settings(config: VllmConfig) -> Report:
+    parallel = config.parallel_config
+    flags = (
+        *_REQUIRED_FLAGS,
+        *(_DCP_FLAGS if parallel.decode_context_parallel_size > 1 else ()),
+        *(_EPLB_FLAGS if parallel.enable_eplb else ()),
+    )
     required = {
         "the hwplugin version": metadata.version("hwplugin"),
         "the backend": current_platform.hwplugin_backend,
-        **{own.name: own.get() for own in envs.own_variables() if own.same_on_all_ranks},
-        **{name: attrgetter(path)(config) for name, path in _REQUIRED_FLAGS},
+        **{own.name: own.get() for own in envs.env_variables.values() if own.same_on_all_ranks},
+        **{name: attrgetter(path)(config) for name, path in flags},
         "the model's width": config.model_config.get_hidden_size(),
         "the model's depth": config.model_config.get_total_num_hidden_layers(),
     }
@@ -86,6 +146,8 @@ def report_settings(config: VllmConfig) -> Report:
 
 def compare_settings(store: distributed.Store, rank: int, world: int, config: VllmConfig) -> None:
     patience = timedelta(seconds=envs.RANK_TIMEOUT.get())
+    # Under torchrun, the store outlives an engine.
+    store = distributed.PrefixStore(str(store.add(f"engines/{rank}", 1)), store)
     keys = [f"settings/{other}" for other in range(world)]
     store.set(keys[rank], json.dumps(report_settings(config)))
     with contextlib.suppress(RuntimeError):

@@ -1,7 +1,7 @@
 """One rank's attention over its shard of the cache, as the DCP merges take it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -40,6 +40,12 @@ class Partials:
                 "The query starts do not match the shard's lengths.",
                 "Pass [requests] lengths with [requests + 1] starts, or neither.",
             )
+
+    def rows(self, first: int, end: int) -> "Partials":
+        starts = None if self.query_starts is None else (self.query_starts - first).clamp(min=0)
+        return replace(
+            self, values=self.values[first:end], lse=self.lse[first:end], query_starts=starts
+        )
 
     @property
     def lse_scale(self) -> float:

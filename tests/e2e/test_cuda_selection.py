@@ -94,9 +94,18 @@ def test_drafts_are_verified_as_a_decode_under_dcp(report):
     assert report["longest decode under dcp"] == 4
 
 
+def test_which_dcp_merge_a_card_tries_first(card, report):
+    assert report["dcp"] == {
+        "default": "a2a",
+        "direct": "a2a" if card == 120 else "vllm",
+        "suspended": "ag_rs",
+        "guards": card == 120,
+    }
+
+
 def test_our_classes_extend_vllms(report):
     assert report["is_cuda"]
-    assert report["applied_patches"] == ["roll-call", "elastic-communicator"]
+    assert report["applied_patches"] == ["size-check", "roll-call", "elastic-communicator"]
     assert report["elastic_accepts_communicator"]
     parents = {
         "platform.CudaPlatform": "platforms.cuda.NvmlCudaPlatform",

@@ -126,6 +126,20 @@ def compile_key():
     return hash_factors(vllm.envs.compile_factors())
 
 
+def describe_dcp(communicator, config):
+    def first_choice(direct=False, suspended=False):
+        config.model_config.enable_nccl_comm_suspend = suspended
+        manager = SimpleNamespace(direct_a2a=direct, use_a2a=direct)
+        return communicator.automatic_dcp_merges(manager)[0]
+
+    return {
+        "suspended": first_choice(suspended=True),
+        "direct": first_choice(direct=True),
+        "default": first_choice(),
+        "guards": communicator.matmul_reads_past_operands(),
+    }
+
+
 def describe_classes(config):
     from vllm.config import set_current_vllm_config
     from vllm.distributed import get_tp_group, stateless_coordinator
@@ -142,12 +156,14 @@ def describe_classes(config):
         communicator = resolve_obj_by_qualname(current_platform.get_device_communicator_cls())(
             get_tp_group().cpu_group, torch.device("cpu"), unique_name="dcp:0"
         )
+        dcp = describe_dcp(communicator, config)
         wrapper.worker.device = torch.device("cpu")
         with mock.patch("torch.Stream"), mock.patch("torch.Event"), mock.patch("torch.cuda.Stream"):
             runner = wrapper.worker._make_model_runner()
     return {
         "elastic_accepts_communicator": stateless_coordinator.CudaCommunicator
         is type(communicator),
+        "dcp": dcp,
         "is_cuda": current_platform.is_cuda(),
         "applied_patches": [patch.name for patch in worker_patches.PATCHES if patch.is_applied()],
         "classes": [

@@ -2,14 +2,17 @@
 
 import queue
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
 import pytest
 from torch import distributed
 
-from hwplugin.common import rank_watch, rendezvous, roll_call
+from hwplugin.common import platform, rank_watch, rendezvous, roll_call
 from hwplugin.errors import CommunicationError
 
 LOOPBACK = "127.0.0.1"
@@ -57,6 +60,49 @@ def test_an_address_that_other_nodes_could_not_reach_is_not_bound(resolves_to, p
     ):
         assert rendezvous.listen("head", 0) is None
     assert problem in warning.call_args.args[1]
+
+
+def test_a_name_that_does_not_resolve_is_reported():
+    with (
+        mock.patch.object(socket, "getaddrinfo", side_effect=socket.gaierror("unknown")),
+        mock.patch.object(rendezvous.logger, "warning_once") as warning,
+    ):
+        assert rendezvous.listen("head", 0) is None
+    assert "head does not resolve" in warning.call_args.args[1]
+
+
+def test_a_second_engine_does_not_read_the_first_ones_settings(monkeypatch):
+    monkeypatch.setattr(roll_call, "report_settings", lambda x: {"required": x, "expected": {}})
+    store = distributed.HashStore()
+
+    def run_two_engines(rank):
+        for model in ("first", "second"):
+            roll_call.compare_settings(store, rank, 2, {"model": model})
+            time.sleep(0.2 * rank)
+        return True
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(run_two_engines, range(2))) == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("runtime_env", "job", "is_added"),
+    [
+        (None, "", True),
+        ({"env_vars": {"A": "b"}}, '{"runtime_env": {}}', True),
+        ({platform.RAY_HOOK_FIELD: "theirs"}, "", False),
+        (None, f'{{"runtime_env": {{"{platform.RAY_HOOK_FIELD}": "theirs"}}}}', False),
+    ],
+)
+def test_the_ray_hook_never_displaces_a_jobs_own(monkeypatch, runtime_env, job, is_added):
+    from ray._private import ray_constants
+
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", job)
+    parallel = SimpleNamespace(ray_runtime_env=runtime_env)
+    platform._add_ray_hook(parallel)
+    variables = (parallel.ray_runtime_env or {}).get("env_vars", {})
+    assert (ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR in variables) == is_added
+    assert variables.items() >= (runtime_env or {}).get("env_vars", {}).items()
 
 
 def test_differences_name_each_setting_and_its_ranks():

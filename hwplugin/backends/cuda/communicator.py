@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.distributed.device_communicators import cuda_communicator
 from vllm.platforms import current_platform
 
@@ -24,9 +25,15 @@ class CudaCommunicator(cuda_communicator.CudaCommunicator, Communicator):
 
     def automatic_dcp_merges(self, manager: Any) -> Sequence[str]:
         # vLLM's symmetric-memory merge needs no collective, so NCCL's all-to-all would be slower.
-        if manager.direct_a2a and self._capability().major != OVER_READING_MAJOR_CAPABILITY:
+        if manager.direct_a2a and not self.matmul_reads_past_operands():
             return ("vllm",)
+        # Sleep releases the buffers of PyNCCL alone, and it has no all-to-all.
+        if get_current_vllm_config().model_config.enable_nccl_comm_suspend and not manager.use_a2a:
+            return ("ag_rs", "vllm")
         return super().automatic_dcp_merges(manager)
+
+    def matmul_reads_past_operands(self) -> bool:
+        return self._capability().major == OVER_READING_MAJOR_CAPABILITY
 
     def dcp_kernels(self) -> DcpKernels:
         return dcp_triton

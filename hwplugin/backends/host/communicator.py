@@ -16,6 +16,10 @@ class HostCommunicator(Communicator):
     def automatic_dcp_merges(self, manager: Any) -> Sequence[str]:
         return ("peer", "a2a")
 
+    def matmul_reads_past_operands(self) -> bool:
+        """It does not, but host is where the cure is proved."""
+        return True
+
     def dcp_kernels(self) -> DcpKernels:
         if envs.MLA_BACKEND.get() != "triton":
             return super().dcp_kernels()

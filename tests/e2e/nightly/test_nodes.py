@@ -1,17 +1,21 @@
 """One deployment over two hosts, through vLLM's own flags and through Ray."""
 
+import secrets
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.e2e import layouts
 from tests.e2e.engine import engine_environment
-from tests.e2e.hosts import INTERFACE
+from tests.e2e.hosts import INTERFACE, wait_until
 from tests.e2e.layouts import FLAGS, across_nodes
 
+START_SECONDS = 300
 RAY_PORT = 6379
+RAY_TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex()}
 DP_RPC_PORT = 29700
 ANY_ADDRESS = {"*", "0.0.0.0", "[::]"}
 
@@ -62,6 +66,27 @@ def test_a_node_that_falls_silent_ends_the_request(start_engine, start_node, tin
         )
 
 
+def test_a_node_of_another_size_is_refused_and_may_try_again(
+    start_engine, start_node, tiny_model, hosts
+):
+    head, other = hosts
+    model = tiny_model("deepseek_v3")
+    wrong = start_node(model, *FLAGS, "-tp", 4, *across_nodes(head, 1), host=other)
+
+    def try_again():
+        wrong.process.wait(START_SECONDS)
+        return start_node(model, *FLAGS, "-tp", 2, *across_nodes(head, 1), host=other)
+
+    with ThreadPoolExecutor(1) as pool:
+        right = pool.submit(try_again)
+        with start_engine(model, *FLAGS, "-tp", 2, *across_nodes(head, 0), host=head) as engine:
+            layouts.assert_parity(engine, model, new_tokens=2)
+    assert "is -tp 2 -pp 1 -dp 1 -pcp 1 on rank 0 but -tp 4" in wrong.log
+    # The head has now been stopped in good order, and its follower goes with it.
+    assert wait_until(lambda: right.result().process.poll() is not None, layouts.FAILURE_SECONDS)
+    assert wait_until(lambda: not other.processes() and not other.shared_files(), 10)
+
+
 @pytest.fixture
 def ray_hosts(hosts):
     head, other = hosts
@@ -82,7 +107,7 @@ def ray_hosts(hosts):
             sizes = ("--num-gpus=1", "--num-cpus=2", f"--object-store-memory={2**27}")
             command = (ray, "start", *role, *sizes, f"--node-ip-address={host.address}")
             # The daemons would choose no backend at all, were the driver's settings not sent.
-            environment = engine_environment(host, HWPLUGIN_BACKEND="off")
+            environment = engine_environment(host, HWPLUGIN_BACKEND="off", **RAY_TOKEN)
             host.run(*command, "--disable-usage-stats", env=environment)
         yield hosts
         for host in hosts:
@@ -99,7 +124,9 @@ def test_a_replica_through_ray(start_engine, tiny_model, ray_hosts):
         "HWPLUGIN_HOST_THREADS": "1",
     }
     address = f"{head.address}:{RAY_PORT}"
-    with start_engine(model, *flags, host=head, RAY_ADDRESS=address, **settings) as engine:
+    with start_engine(
+        model, *flags, host=head, RAY_ADDRESS=address, **RAY_TOKEN, **settings
+    ) as engine:
         assert engine.ask_workers("settings") == [settings] * 2
         workers = engine.ask_workers("describe")
         assert {worker["address"] for worker in workers} == {host.address for host in ray_hosts}

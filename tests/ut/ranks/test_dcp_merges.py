@@ -1,6 +1,7 @@
 """The DCP merges on vLLM's real manager and groups: results, layout, launches and choice."""
 
 import contextlib
+import copy
 import os
 import tempfile
 from unittest import mock
@@ -9,9 +10,9 @@ import pytest
 import torch
 
 from hwplugin.bench.dcp import Workload, summarise
-from hwplugin.common import dcp
+from hwplugin.common import dcp, dcp_merges, roll_call
 from hwplugin.common.dcp_merges import MERGES
-from hwplugin.errors import UnsupportedError
+from hwplugin.errors import CommunicationError, UnsupportedError
 from hwplugin.kernels import dcp_cases, dcp_torch, head_major
 from tests.e2e.dcp_probe import heads_lie_apart
 from tests.ut.ranks.launches import COLLECTIVE, KERNEL, recorded_launches
@@ -69,6 +70,25 @@ def test_results_are_right_and_head_major(on_ranks, merge, kernels, dtype, natur
     assert on_ranks(check_results, merge, kernels, dtype, natural_log) == [[0, 2, DIM]] * 3
 
 
+def mismatch_in_pieces(rank, merge):
+    with settings(merge):
+        manager = installed_layer(rank).dcp_manager
+    case, own, lengths = own_case(rank, 12)
+    five_tokens = 5 * own.values[0].nbytes
+    with (
+        mock.patch.object(dcp_merges, "MAX_EXCHANGE_BYTES", five_tokens),
+        recorded_launches() as events,
+    ):
+        merged = manager.combine(own.values, own.lse, **lengths)
+    assert merged.transpose(0, 1).is_contiguous()
+    return case.describe_mismatch(rank.group.rank, merged), events.count(COLLECTIVE)
+
+
+@pytest.mark.parametrize(("merge", "collectives"), [("a2a", 3), ("ag_rs", 6), ("peer", 0)])
+def test_a_large_batch_is_merged_in_pieces(on_ranks, merge, collectives):
+    assert on_ranks(mismatch_in_pieces, merge) == [(None, collectives)] * 3
+
+
 def stock_operand_lies_apart(rank):
     with settings("vllm"):
         manager = installed_layer(rank).dcp_manager
@@ -99,12 +119,33 @@ def test_the_route_around_combine(on_ranks, merge, tokens):
     assert all(error < 1e-4 for error in on_ranks(bypass_error, merge, tokens))
 
 
+def launches_around_combine(rank, is_at_risk):
+    communicator = rank.group.device_communicator
+    with (
+        settings("a2a", "triton"),
+        mock.patch.object(communicator, "matmul_reads_past_operands", return_value=is_at_risk),
+    ):
+        layer = installed_layer(rank, backend="a2a")
+    _, own, lengths = own_case(rank, 8)
+    out = own.values.new_empty(8, HEADS // rank.group.world_size * VALUE_DIM)
+    with recorded_launches() as events:
+        layer.dcp_manager.v_up_proj_combine(own.values, own.lse, layer.W_UV_dcp, out, **lengths)
+    return events
+
+
+@pytest.mark.parametrize(("is_at_risk", "copies"), [(False, []), (True, ["copy_"])])
+def test_only_a_device_at_risk_pays_for_a_copy(on_ranks, is_at_risk, copies):
+    expected = [*copies, "bmm", KERNEL, COLLECTIVE, KERNEL]
+    assert on_ranks(launches_around_combine, is_at_risk) == [expected] * 3
+
+
 def launches(rank, merge):
     with settings(merge, "triton"):
         manager = installed_layer(rank).dcp_manager
-    _, own, lengths = own_case(rank, 8)
+    case, own, lengths = own_case(rank, 8)
     with recorded_launches() as events:
-        manager.combine(own.values, own.lse, **lengths)
+        merged = manager.combine(own.values, own.lse, **lengths)
+    assert case.describe_mismatch(rank.group.rank, merged) is None
     return events
 
 
@@ -164,6 +205,50 @@ def test_a_merge_that_was_asked_for_is_never_swapped(on_ranks):
 def test_a_wrong_kernel_on_one_rank_stops_all(on_ranks):
     for outcome, _ in on_ranks(choice, "a2a", "wrong kernel"):
         assert "On rank 1: In the start-up check, the output is off by" in outcome
+
+
+def choice_under(rank, merge, prefill_ranks, micro_batches):
+    manager = rank.manager(HEADS, DIM, torch.float32)
+    manager.num_ubatches = micro_batches
+    parallel = copy.copy(rank.config.parallel_config)
+    parallel.prefill_context_parallel_size = prefill_ranks
+    try:
+        with settings(merge):
+            return type(dcp.choose_merge(manager, parallel, rank.device)).__name__
+    except UnsupportedError as error:
+        return error.cause
+
+
+@pytest.mark.parametrize(
+    ("merge", "prefill_ranks", "micro_batches", "outcome"),
+    [
+        ("auto", 2, 1, "NoneType"),
+        ("a2a", 2, 1, "It does not serve -pcp."),
+        ("auto", 1, 2, "AllToAllMerge"),
+        ("peer", 1, 2, "Micro-batches would share its pools."),
+    ],
+)
+def test_what_a_merge_cannot_serve(on_ranks, merge, prefill_ranks, micro_batches, outcome):
+    found = on_ranks(choice_under, merge, prefill_ranks, micro_batches)
+    assert all(text.endswith(outcome) for text in found)
+
+
+def try_a_broken_collective(rank):
+    from vllm.distributed import get_tp_group
+
+    roll_call.try_a_collective()
+    with (
+        mock.patch.object(get_tp_group().device_communicator, "all_reduce", lambda x: x),
+        pytest.raises(CommunicationError) as error,
+    ):
+        roll_call.try_a_collective()
+    return error.value.cause
+
+
+def test_a_collective_with_a_wrong_sum_stops_start_up(on_ranks):
+    assert on_ranks(try_a_broken_collective)[1] == (
+        "A small all-reduce among ranks 0, 1, 2 failed on rank 1: it gave [2.0], not 6."
+    )
 
 
 def measure(rank, workload):

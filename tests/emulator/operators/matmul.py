@@ -1,0 +1,150 @@
+"""Grouped and int8 matrix products, and the quantiser that feeds them."""
+
+import itertools
+
+import torch
+
+from tests.emulator import memory
+from tests.emulator.operators.registry import reference
+from tests.emulator.operators.rules import (
+    FLOATS,
+    HALVES,
+    emulated,
+    require,
+    require_dtype,
+    require_shape,
+    scalar_type,
+)
+
+PARAMETERS = "page, Parameters"
+CONSTRAINTS = "page, Constraints"
+TYPES = "page, Constraints, table 2"
+SINGLE = "page, Constraints, one x, one weight and one y"
+INNER_LIMIT = 65536
+
+
+def _product(x, weight, bias, scale=None, token_scale=None):
+    """An int32 bias is added before the scales, and any other after them (page, Function)."""
+    if scale is None:
+        result = x.float() @ weight.float()
+    else:
+        result = x.double() @ weight.double()  # exact, as the device's int32 sums are
+        if bias is not None and bias.dtype == torch.int32:
+            result, bias = result + bias, None
+        result = result.float() * scale.float()
+    if token_scale is not None:
+        result = result * token_scale[:, None]
+    return result if bias is None else result + bias.float()
+
+
+@reference("npu_dynamic_quant", renamed={"input": "x"})
+def dynamic_quant(x, dst_type):
+    require_dtype(HALVES, PARAMETERS, x=x)
+    require(x.dim() > 1, "x must have at least 2 axes", PARAMETERS)
+    emulated(scalar_type(dst_type, torch.int8) == torch.int8, "quantising to other than int8")
+
+    def kernel():
+        scale = x.float().abs().amax(-1) / 127
+        return (x.float() / scale[..., None]).round().nan_to_num(0), scale
+
+    return kernel
+
+
+@reference("npu_quant_matmul")
+def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
+    dtype = scalar_type(output_dtype, torch.int8)
+    require(dtype != torch.float32, "the output cannot be float32", PARAMETERS)
+    emulated(dtype in HALVES, f"npu_quant_matmul with {dtype} output")
+    emulated(x1.dtype != torch.int32 and scale.dtype != torch.int64, "packed inputs or scales")
+    require_dtype((torch.int8,), TYPES, x1=x1, x2=x2)
+    require(2 <= x1.dim() <= 6 and x2.dim() >= 2, "x1 and x2 must have 2 to 6 axes", PARAMETERS)
+    emulated(x2.dim() == 2, "a batched x2")
+    require(x1.numel() and x2.numel(), "x1 and x2 must not be empty", CONSTRAINTS)
+    (m, k), n = x1.shape[-2:], x2.shape[1]
+    require(k == len(x2), f"K differs: {k} in x1, {len(x2)} in x2", "page, Function")
+    require(max(k, n) < INNER_LIMIT, "the last axes hold at most 65535", CONSTRAINTS)
+    require(scale.shape in ((1,), (n,)), "scale must have shape (1,) or (n,)", PARAMETERS)
+    require_shape((m,), PARAMETERS, pertoken_scale=pertoken_scale)
+    require_shape((n,), PARAMETERS, bias=bias)
+    require_dtype((torch.float32,), TYPES, pertoken_scale=pertoken_scale)
+    scales, biases = (torch.float32,), (torch.int32, torch.bfloat16, torch.float32)
+    if dtype == torch.bfloat16:
+        scales += (torch.bfloat16,)
+    elif pertoken_scale is None:
+        biases = (torch.int32,)
+    require_dtype(scales, TYPES, scale=scale)
+    require_dtype(biases, TYPES, bias=bias)
+    return lambda: (_product(x1, x2, bias, scale, pertoken_scale),)
+
+
+def _only(tensors):
+    emulated(not tensors or len(tensors) == 1, "npu_grouped_matmul with lists of several tensors")
+    return tensors[0] if tensors else None
+
+
+def _check_grouped_types(x, weight, bias, scale, token_scale, dtype):
+    require_dtype((*FLOATS, torch.int8), TYPES, x=x)
+    emulated(x.dtype == torch.int8 or weight.dtype != torch.int8, "weight-only quantisation")
+    require_dtype((x.dtype,), TYPES, weight=weight)
+    if x.dtype != torch.int8:
+        require(scale is None and token_scale is None, "only int8 inputs take scales", TYPES)
+        require(dtype == x.dtype, "the output must have the type of x", TYPES)
+        require_dtype((dtype if dtype == torch.float16 else torch.float32,), TYPES, bias=bias)
+        return
+    emulated(dtype in HALVES, f"npu_grouped_matmul from int8 to {dtype}")
+    require(scale is not None, "int8 inputs need a scale", TYPES)
+    require_dtype((dtype if dtype == torch.bfloat16 else torch.float32,), TYPES, scale=scale)
+    require_dtype((torch.float32,), TYPES, per_token_scale=token_scale)
+    require_dtype((torch.int32,), TYPES, bias=bias)
+
+
+@reference("npu_grouped_matmul")
+def grouped_matmul(
+    x,
+    weight,
+    bias,
+    scale,
+    per_token_scale,
+    group_list,
+    split_item,
+    group_type,
+    group_list_type,
+    output_dtype,
+):
+    x, weight, bias, scale, token_scale = map(_only, (x, weight, bias, scale, per_token_scale))
+    emulated(not isinstance(group_list, list), "a group_list on the host")
+    require(group_type in (-1, 0, 2), "group_type must be -1, 0 or 2", PARAMETERS)
+    emulated(group_type == 0 and group_list_type in (0, 1), "this kind of grouping")
+    require(split_item in (2, 3), "split_item must be 2 or 3", SINGLE)
+    require(group_list is not None, "group_list must be given", SINGLE)
+    dtype = scalar_type(output_dtype, x.dtype)
+    _check_grouped_types(x, weight, bias, scale, token_scale, dtype)
+    require(x.dim() == 2 and weight.dim() == 3, "x must have 2 axes and weight 3", SINGLE)
+    groups, k, n = weight.shape
+    require(x.shape[1] == k, f"K differs: {x.shape[1]} in x, {k} in weight", "page, Function")
+    require(x.is_contiguous() or not x.T.is_contiguous(), "x must not be transposed", SINGLE)
+    inner = k if weight.mT.is_contiguous() else n
+    require(max(k, inner) < INNER_LIMIT, "the last axes must be below 65536", CONSTRAINTS)
+    require_dtype((torch.int64,), PARAMETERS, group_list=group_list)
+    require_shape((groups,), PARAMETERS, group_list=group_list)
+    require(groups <= 1024, "there are at most 1024 groups", SINGLE)
+    require(groups > 1 or group_list_type == 0, "a list of counts cannot have length 1", PARAMETERS)
+    require_shape((groups, n), "aclnnGroupedMatmulV5, Constraints", scale=scale, bias=bias)
+    require_shape(x.shape[:1], PARAMETERS, per_token_scale=token_scale)
+
+    def kernel():
+        ends = (group_list.cumsum(0) if group_list_type else group_list).tolist()
+        spans = list(itertools.pairwise([0, *ends]))
+        require(all(start <= end for start, end in spans), "a group is negative", PARAMETERS)
+        # The page wants every row in a group; aclnnGroupedMatmulV5 allows fewer.
+        require(ends[-1] <= len(x), "the groups hold more rows than x", SINGLE)
+        result = memory.poisoned((len(x), n), dtype)
+        for group, (start, end) in enumerate(spans):
+            if start < end:
+                rows = slice(start, end)
+                extras = ((bias, group), (scale, group), (token_scale, rows))
+                parts = (None if tensor is None else tensor[index] for tensor, index in extras)
+                result[rows] = _product(x[rows], weight[group], *parts)
+        return (result,)
+
+    return kernel

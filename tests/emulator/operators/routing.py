@@ -1,0 +1,138 @@
+"""MoE routing: choosing experts, sorting tokens by expert, and putting them back."""
+
+import math
+
+import torch
+
+from tests.emulator import memory
+from tests.emulator.operators.registry import reference
+from tests.emulator.operators.rules import (
+    FLOATS,
+    emulated,
+    require,
+    require_dtype,
+    require_shape,
+)
+
+PARAMETERS = "page, Parameters"
+UNPERMUTE = "aclnnMoeTokenUnpermute, Parameters"
+
+
+def _best(scores, count):
+    """Ties go to the lower index, as in the page's equivalent code."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+
+@reference("npu_moe_gating_top_k")
+def gating_top_k(
+    x,
+    k,
+    bias,
+    k_group,
+    group_count,
+    group_select_mode,
+    renorm,
+    norm_type,
+    out_flag,
+    routed_scaling_factor,
+    eps,
+):
+    require_dtype(FLOATS, PARAMETERS, x=x)
+    require(x.dim() == 2, "x must have 2 axes", PARAMETERS)
+    tokens, experts = x.shape
+    require_dtype((x.dtype,), PARAMETERS, bias=bias)
+    require_shape((experts,), PARAMETERS, bias=bias)
+    require(group_count > 0 and experts % group_count == 0, "groups must be equal", PARAMETERS)
+    per_group = experts // group_count
+    require(per_group > 2, "a group needs more than 2 experts", PARAMETERS)
+    padded = math.ceil(per_group / 32) * 32 * group_count
+    require(padded <= 2048, "groups, each padded to 32, hold at most 2048 experts", PARAMETERS)
+    require(1 <= k_group <= group_count, "k_group must be from 1 to group_count", PARAMETERS)
+    require(1 <= k <= per_group * k_group, "k must fit in the chosen groups", PARAMETERS)
+    require(renorm == 0, "renorm must be 0", PARAMETERS)
+    require({norm_type, group_select_mode} <= {0, 1}, "the modes must be 0 or 1", PARAMETERS)
+
+    def kernel():
+        scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
+        ranked = scores if bias is None else scores + bias.float()
+        groups = ranked.reshape(tokens, group_count, per_group)
+        merit = groups.topk(2 if group_select_mode else 1).values.sum(-1)
+        dropped = torch.ones_like(merit, dtype=torch.bool).scatter(1, _best(merit, k_group), False)
+        chosen = _best(groups.masked_fill(dropped[..., None], -math.inf).flatten(1), k)
+        weights = scores.gather(1, chosen)
+        if norm_type:
+            weights = weights / (weights.sum(-1, keepdim=True) + eps)
+        return weights * routed_scaling_factor, chosen, scores if out_flag else None
+
+    return kernel
+
+
+@reference("npu_moe_init_routing_v2")
+def init_routing(
+    x,
+    expert_idx,
+    scale,
+    active_num,
+    expert_num,
+    expert_tokens_num_type,
+    expert_tokens_num_flag,
+    active_expert_range,
+):
+    require_dtype((*FLOATS, torch.int8), PARAMETERS, x=x)
+    require_dtype((torch.int32,), PARAMETERS, expert_idx=expert_idx)
+    require(x.dim() == expert_idx.dim() == 2, "x and expert_idx must have 2 axes", PARAMETERS)
+    require(len(x) == len(expert_idx), "expert_idx needs a row for each token", PARAMETERS)
+    require_dtype((torch.float32,), PARAMETERS, scale=scale)
+    require_shape(x.shape[:1], PARAMETERS, scale=scale)
+    require(0 < expert_num <= 10240, "expert_num must be given, up to 10240", PARAMETERS)
+    first, end = active_expert_range or (0, expert_num)
+    require(0 <= first < end <= expert_num, "active_expert_range is out of range", PARAMETERS)
+    require(active_num >= -1, "active_num must be at least -1", PARAMETERS)
+    rows, top_k = expert_idx.numel(), expert_idx.shape[1]
+    emulated(active_num <= 0 or active_num >= rows, "an active_num that drops rows")
+    emulated(expert_tokens_num_type in (0, 1), "counts as key-value pairs")
+
+    def kernel():
+        ids = expert_idx.flatten().long()
+        require((ids < expert_num).all(), "an expert id exceeds expert_num", PARAMETERS)
+        (active,) = ((ids >= first) & (ids < end)).nonzero(as_tuple=True)
+        order = active[ids[active].argsort(stable=True)]
+        row_index = torch.full((rows,), -1)
+        row_index[order] = torch.arange(len(order))
+        counts = torch.bincount(ids[order] - first, minlength=end - first)
+        if expert_tokens_num_type == 0:
+            counts = counts.cumsum(0)
+
+        def expand(values):
+            # Page, Returns: only the rows of active experts are valid.
+            expanded = memory.poisoned((rows, *values.shape[1:]), values.dtype)
+            expanded[: len(order)] = values[order // top_k]
+            return expanded
+
+        scales = None if scale is None else expand(scale)
+        return expand(x), row_index, counts if expert_tokens_num_flag else None, scales
+
+    return kernel
+
+
+@reference("npu_moe_token_unpermute", "_npu_moe_token_unpermute")
+def token_unpermute(permuted_tokens, sorted_indices, probs):
+    require_dtype(FLOATS, UNPERMUTE, permuted_tokens=permuted_tokens, probs=probs)
+    require_dtype((torch.int32,), UNPERMUTE, sorted_indices=sorted_indices)
+    require(permuted_tokens.dim() == 2, "permuted_tokens must have 2 axes", UNPERMUTE)
+    rows, hidden = permuted_tokens.shape
+    require_shape((rows,), UNPERMUTE, sorted_indices=sorted_indices)
+    if probs is not None:
+        require(probs.dim() == 2 and probs.numel() == rows, "probs must be (tokens, k)", UNPERMUTE)
+        require(probs.shape[1] <= 512, "k is at most 512", "aclnnMoeTokenUnpermute, Constraints")
+
+    def kernel():
+        indices = sorted_indices.long()
+        require(((indices >= 0) & (indices < rows)).all(), "an index is out of range", UNPERMUTE)
+        require(len(indices.unique()) == rows, "indices must not repeat", UNPERMUTE)
+        gathered = permuted_tokens[indices].float()
+        if probs is None:
+            return (gathered,)
+        return ((gathered.view(*probs.shape, hidden) * probs.float()[..., None]).sum(1),)
+
+    return kernel

@@ -105,7 +105,12 @@ def test_which_dcp_merge_a_card_tries_first(card, report):
 
 def test_our_classes_extend_vllms(report):
     assert report["is_cuda"]
-    assert report["applied_patches"] == ["size-check", "roll-call", "elastic-communicator"]
+    assert report["applied_patches"] == [
+        "size-check",
+        "roll-call",
+        "one-token-steps",
+        "elastic-communicator",
+    ]
     assert report["elastic_accepts_communicator"]
     parents = {
         "platform.CudaPlatform": "platforms.cuda.NvmlCudaPlatform",

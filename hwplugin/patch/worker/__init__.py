@@ -5,11 +5,11 @@ import pkgutil
 from hwplugin.detect import Backend
 from hwplugin.patch import platform
 from hwplugin.patch.registry import Registration, apply_patches
-from hwplugin.patch.worker import cuda, host_streams, portable, roll_call
+from hwplugin.patch.worker import cuda, host_streams, portable, ranks
 
 _HOST = frozenset({Backend.HOST})
 
-PATCHES = (*roll_call.PATCHES, *cuda.PATCHES, *host_streams.PATCHES, *portable.PATCHES)
+PATCHES = (*ranks.PATCHES, *cuda.PATCHES, *host_streams.PATCHES, *portable.PATCHES)
 
 # Mappings from the name of one of vLLM's Triton kernels to its torch form.
 KERNEL_TABLES = (

@@ -1,4 +1,4 @@
-"""Where every backend's ranks first meet."""
+"""Where every backend's ranks meet: at start-up, and before each step."""
 
 from hwplugin.detect import Backend
 from hwplugin.patch.registry import Patch, Phase
@@ -24,5 +24,17 @@ PATCHES = (
         "prefill_context_model_parallel_size, decode_context_model_parallel_size, backend)",
         reason="Ranks must compare their layouts before they form groups, or they hang there.",
         removable_when="a worker has a hook between the rendezvous and the groups.",
+    ),
+    Patch(
+        name="one-token-steps",
+        target="vllm.v1.worker.gpu.model_runner:dispatch_cg_and_sync_dp",
+        replacement="hwplugin.common.step_padding:size_step",
+        phase=Phase.WORKER,
+        backends=frozenset(Backend),
+        signature="(cudagraph_manager, num_reqs, num_tokens, uniform_token_count, dp_size, "
+        "dp_rank, max_query_len, need_eager, num_active_loras, parallel_config, allow_ubatching, "
+        "uniform_decode, allow_skip_drafts, dp_sync_state)",
+        reason="With -tp, -dp and -ep, an uncompiled DeepSeek garbles a step of one token.",
+        removable_when="its layers stop guessing the layout from the number of tokens.",
     ),
 )

@@ -19,9 +19,13 @@ _NO_ARITHMETIC = {
 _COPIES = {"aten._to_copy", "aten.clone", "aten.contiguous", "aten.copy_", "aten.to"}
 _INDEXING = {"aten.index", "aten.index_put", "aten.index_put_", "aten._index_put_impl_"}
 _UNTAGGED_DYNAMIC = {"aten.nonzero_numpy", "aten.repeat_interleave", "aten.where"}
+# Their CPU kernels clone the storage of the first argument: for an alias, all of memory.
+_STORAGE_CLONERS = {"aten.diagonal_scatter", "aten.select_scatter", "aten.slice_scatter"}
 
 
 def handler_for(name, operator):
+    if name in _STORAGE_CLONERS:
+        return _compute_on_clone
     if name == "aten._local_scalar_dense":
         return _read_scalar
     if torch.Tag.nondeterministic_seeded in operator.tags:
@@ -33,6 +37,13 @@ def handler_for(name, operator):
 
 def compute(name, operator, args, kwargs):
     return _fill(name, operator, args, kwargs, supervised(operator, args, kwargs), operator)
+
+
+def _compute_on_clone(name, operator, args, kwargs):
+    def reference(first, *args, **kwargs):
+        return operator(first.clone(), *args, **kwargs)
+
+    return _fill(name, operator, args, kwargs, supervised(operator, args, kwargs), reference)
 
 
 def view_or_copy(name, operator, args, kwargs):

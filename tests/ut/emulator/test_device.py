@@ -37,6 +37,7 @@ def mixed_work(device):
         *(torch.cat((x, x)), torch.where(x > 0, x, 0.0), torch.einsum("ab,cb->ac", x, x)),
         *(index.repeat_interleave(index + 1), index.repeat_interleave(index + 1, output_size=4)),
         *(functional.one_hot(index), functional.embedding(index, x), functional.pad(x, (0, 2))),
+        x.select_scatter(x[0], 0, 1),
         *(torch.searchsorted(index.flip(0), index), x.argmax(-1), x.new_zeros(3), index // 2),
     ]
 

@@ -176,6 +176,9 @@ def _check_pages(call, queries, keys):
     require(table.dim() == 2 and len(table) == len(keys), "block_table must have B rows", PAGED)
     require(min(keys) >= 0, "a KV length is negative", PARAMETERS)
     require(table.shape[1] >= math.ceil(max(keys) / size), "block_table is too narrow", PAGED)
+    # A block that requests share, as a cached prefix, counts once for each of them.
+    used = sum(math.ceil(length / size) for length in keys)
+    require(len(call.key) >= used, f"the cache must have all {used} blocks that are read", PAGED)
     if call.key.dim() == 3:
         require(call.key.shape[-1] <= 65535, "KV heads x D is at most 65535", PAGED)
     elif not call.absorbed:

@@ -129,7 +129,8 @@ def grouped_matmul(
     require_shape((groups,), PARAMETERS, group_list=group_list)
     require(groups <= 1024, "there are at most 1024 groups", SINGLE)
     require(groups > 1 or group_list_type == 0, "a list of counts cannot have length 1", PARAMETERS)
-    require_shape((groups, n), "aclnnGroupedMatmulV5, Constraints", scale=scale, bias=bias)
+    # The page gives these one axis, which is so only for a list of weights.
+    require_shape((groups, n), "tiling", scale=scale, bias=bias)
     require_shape(x.shape[:1], PARAMETERS, per_token_scale=token_scale)
 
     def kernel():

@@ -44,6 +44,7 @@ def attention_cases():
         (calls.mla_prefill, changed(calls.mla_prefill, actual_seq_lengths_kv=[5, 9]), "up to T"),
         (causal_gqa, changed(causal_gqa, atten_mask=lower), "above its diagonal"),
         (causal_gqa, changed(causal_gqa, atten_mask=None), "needs a mask"),
+        (gqa, changed(gqa, key=rand(2, 128, 256), value=rand(2, 128, 256)), "all 3 blocks"),
         (gqa, lambda: gqa(size=64), "head sizes"),
         (gqa, lambda: gqa(keys=(257, 7)), "too narrow"),
         (gqa, changed(gqa, block_table=ints([0, 4], [1, 1])), "outside the cache"),

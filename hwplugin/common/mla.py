@@ -1,6 +1,5 @@
 """What our MLA attention backends have in common, whatever their decode kernel."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,8 +15,6 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 
-from hwplugin.kernels.paged_attention import Tile
-
 # Latent and rope parts, apart or already joined.
 DecodeQuery = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
@@ -26,7 +23,7 @@ DecodeQuery = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 class PluginMLAMetadata(MLACommonMetadata):
     # Under DCP, how many of this shard's keys each row of a multi-token decode may see.
     row_lens: torch.Tensor | None = None
-    tiles: Sequence[Tile] = ()  # the torch form's plan
+    plan: Any = None  # what the builder's `plan_decode` gave
 
 
 class PluginMLAMetadataBuilder(MLACommonMetadataBuilder):
@@ -55,7 +52,12 @@ class PluginMLAMetadataBuilder(MLACommonMetadataBuilder):
             later_tokens = torch.arange(rows // requests - 1, -1, -1, device=self.device)
             visible = (metadata.decode.dcp_tot_seq_lens[:, None] - later_tokens).clamp(min=0)
             metadata.row_lens = self._row_lens[:rows].copy_(self.keys_in_shard(visible.flatten()))
+        if metadata.decode is not None:
+            metadata.plan = self.plan_decode(metadata, common_attn_metadata)
         return metadata
+
+    def plan_decode(self, metadata: PluginMLAMetadata, batch: CommonAttentionMetadata) -> Any:
+        """What a decode kernel needs from the host, made once a step for all layers."""
 
     def keys_in_shard(self, lengths: torch.Tensor) -> torch.Tensor:
         """How many of a sequence's first tokens this rank holds. Ranks take turns at runs."""

@@ -11,7 +11,7 @@ from hwplugin.common.mla import (
     PluginMLAMetadata,
     PluginMLAMetadataBuilder,
 )
-from hwplugin.kernels.paged_attention import paged_mla_decode, plan_tiles
+from hwplugin.kernels.paged_attention import Tile, paged_mla_decode, plan_tiles
 from hwplugin.patch.platform import TORCH_MLA
 
 
@@ -26,7 +26,7 @@ class TorchMLAImpl(PluginMLAImpl):
         return paged_mla_decode(
             torch.cat(q, dim=-1) if isinstance(q, tuple) else q,
             kv_c_and_k_pe_cache.view(-1, self.head_size),
-            attn_metadata.tiles,
+            attn_metadata.plan,
             self.scale,
             self.kv_lora_rank,
             self.cache_scale(layer),
@@ -34,25 +34,18 @@ class TorchMLAImpl(PluginMLAImpl):
 
 
 class TorchMLAMetadataBuilder(PluginMLAMetadataBuilder):
-    def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
-    ) -> PluginMLAMetadata:
-        metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
-        if metadata.decode is not None:
-            on_host = common_attn_metadata
-            metadata.tiles = plan_tiles(
-                on_host.query_start_loc_cpu[: metadata.num_decodes + 1].tolist(),
-                self.keys_in_shard(on_host.seq_lens_cpu_upper_bound).tolist(),
-                metadata.decode.seq_lens,
-                metadata.decode.block_table,
-                self.page_size,
-                torch.float32,
-                row_lens=metadata.row_lens,
-            )
-        return metadata
+    def plan_decode(
+        self, metadata: PluginMLAMetadata, batch: CommonAttentionMetadata
+    ) -> list[Tile]:
+        return plan_tiles(
+            batch.query_start_loc_cpu[: metadata.num_decodes + 1].tolist(),
+            self.keys_in_shard(batch.seq_lens_cpu_upper_bound).tolist(),
+            metadata.decode.seq_lens,
+            metadata.decode.block_table,
+            self.page_size,
+            torch.float32,
+            row_lens=metadata.row_lens,
+        )
 
 
 class TorchMLABackend(PluginMLABackend):

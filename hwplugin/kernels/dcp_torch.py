@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional
 
 from hwplugin.kernels.dcp_partials import Partials
+from hwplugin.kernels.ragged import count_reached
 
 
 def pack(partials: Partials, values: torch.Tensor | None, lses: torch.Tensor) -> None:
@@ -14,7 +15,7 @@ def pack(partials: Partials, values: torch.Tensor | None, lses: torch.Tensor) ->
         tokens = torch.arange(lse.shape[1], dtype=starts.dtype, device=starts.device)
         # Padding rows fall to a further request, which has no keys.
         keys = functional.pad(partials.seq_lens, (1, 1))
-        lse.masked_fill_(keys[torch.searchsorted(starts, tokens, right=True)] == 0, -torch.inf)
+        lse.masked_fill_(keys[count_reached(starts, tokens)] == 0, -torch.inf)
     lses.copy_(lse)
     if values is not None:
         values.copy_(partials.values.transpose(0, 1))

@@ -118,6 +118,8 @@ def _build_tile(
     device = seq_lens.device
     queries, keys = runs[0].queries, runs[0].keys
     table = torch.tensor([(run.request, run.first_row, run.later_queries) for run in runs])
+    if device.type not in ("cpu", "meta"):  # a copy from pageable memory would wait for the device
+        table = table.pin_memory()
     requests, first_rows, later_queries = table.to(device, non_blocking=True).T.unsqueeze(2)
 
     # Take the last `keys` positions that the run can see. Those before the first visible one
@@ -177,7 +179,7 @@ def attend_one_query(
     return attended.view_as(query)
 
 
-def _attend_many_queries(
+def attend_many_queries(
     query: torch.Tensor, cache_rows: torch.Tensor, tile: Tile, scale: float, soft_cap: float | None
 ) -> torch.Tensor:
     keys, values = gather_slots(cache_rows, tile.slots).transpose(1, 2).chunk(2, dim=-1)
@@ -207,7 +209,7 @@ def paged_attention(
     query and output are [tokens, heads, dim]. cache_rows is [slots, kv heads, key + value].
     """
     for tile in tiles:
-        attend = decode if tile.bias.shape[2] == 1 else _attend_many_queries
+        attend = decode if tile.bias.shape[2] == 1 else attend_many_queries
         output[tile.rows] = attend(query[tile.rows], cache_rows, tile, scale, soft_cap)
 
 

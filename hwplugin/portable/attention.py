@@ -42,7 +42,8 @@ class TorchAttentionMetadataBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layers = vllm_config.compilation_config.static_forward_context
-        self._windows = {layers[name].impl.window for name in layer_names}
+        impls = (layers[name].impl for name in layer_names)
+        self._windows = {impl.window for impl in impls if impl.needs_tiles}
 
     def build(
         self,
@@ -74,6 +75,7 @@ def _slot_rows(kv_cache: torch.Tensor) -> torch.Tensor:
 
 class TorchAttentionImpl(AttentionImpl):
     decode = staticmethod(attend_one_query)
+    needs_tiles = True
 
     def __init__(
         self,
@@ -99,7 +101,7 @@ class TorchAttentionImpl(AttentionImpl):
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = float(scale)
-        self.num_kv_heads = num_kv_heads
+        self.num_kv_heads = num_kv_heads or num_heads
         self.kv_cache_dtype = kv_cache_dtype
         self.window = sliding_window
         self.soft_cap = logits_soft_cap
@@ -128,11 +130,16 @@ class TorchAttentionImpl(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # a profiling run, before the cache exists
             return output.zero_()
-        tiles = attn_metadata.tiles_by_window[self.window]
+        self.attend(query, kv_cache, attn_metadata, output)
+        return output
+
+    def attend(
+        self, query: torch.Tensor, kv_cache: torch.Tensor, metadata: Any, output: torch.Tensor
+    ) -> None:
+        tiles = metadata.tiles_by_window[self.window]
         paged_attention(
             query, _slot_rows(kv_cache), tiles, self.scale, output, self.soft_cap, self.decode
         )
-        return output
 
 
 class TorchAttentionBackend(AttentionBackend):

@@ -12,6 +12,8 @@ from hwplugin.portable.runner_kernels import TorchKernel
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
+# [pages, page size, width], whole or with the latent and the rope apart.
+Cache = Tensor | tuple[Tensor, Tensor]
 
 
 def _is_fp8(kv_cache_dtype: str) -> bool:
@@ -35,7 +37,7 @@ def concat_and_cache_mla(
 
 
 def gather_and_maybe_dequant_cache(
-    src_cache: Tensor,
+    src_cache: Cache,
     dst: Tensor,
     block_table: Tensor,
     cu_seq_lens: Tensor,
@@ -46,18 +48,21 @@ def gather_and_maybe_dequant_cache(
     seq_starts: Tensor | None = None,
 ) -> None:
     """Copy each request's context, from `seq_starts` on, end to end into `dst`."""
-    _, page_size, width = src_cache.shape
+    parts = (src_cache,) if isinstance(src_cache, Tensor) else src_cache
+    page_size = parts[0].shape[1]
     requests = token_to_seq[:num_tokens]
     positions = torch.arange(num_tokens, device=dst.device) - cu_seq_lens[requests]
     if seq_starts is not None:
         positions += seq_starts[requests]
     slots = block_table[requests, positions // page_size].long() * page_size + positions % page_size
-    rows = gather_slots(src_cache.view(-1, width), slots)
-    dst[:num_tokens] = rows.view(FP8).float() * scale if _is_fp8(kv_cache_dtype) else rows
+    targets = dst[:num_tokens].split([part.shape[2] for part in parts], dim=1)
+    for part, target in zip(parts, targets, strict=True):
+        rows = gather_slots(part.view(-1, part.shape[2]), slots)
+        target.copy_(rows.view(FP8).float() * scale if _is_fp8(kv_cache_dtype) else rows)
 
 
 def cp_gather_cache(
-    src_cache: Tensor,
+    src_cache: Cache,
     dst: Tensor,
     block_table: Tensor,
     cu_seq_lens: Tensor,

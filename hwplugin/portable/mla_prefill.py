@@ -29,7 +29,7 @@ class TorchMLAPrefill(MLAPrefillBackend):
         output_scale: torch.Tensor | None = None,
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         lens = self._query_lens
-        output, lse = packed_attention(q, k, v, lens, lens, self.scale, causal=True)
+        output, lse = self.attend(q, k, v, lens, lens, causal=True)
         return (output, lse) if return_softmax_lse else output
 
     def run_prefill_context_chunk(
@@ -42,4 +42,15 @@ class TorchMLAPrefill(MLAPrefillBackend):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         context_lens = chunk.seq_lens.tolist()  # vLLM keeps these on the host
         query_lens = self._query_lens[chunk.request_slice]
-        return packed_attention(q, k, v, query_lens, context_lens, self.scale, causal=False)
+        return self.attend(q, k, v, query_lens, context_lens, causal=False)
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        query_lens: list[int],
+        key_lens: list[int],
+        causal: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return packed_attention(query, key, value, query_lens, key_lens, self.scale, causal)

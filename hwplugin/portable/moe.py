@@ -41,12 +41,7 @@ class PortableMoEMethod(UnquantizedFusedMoEMethod):
         """
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        if _activation_name(self.moe.activation) not in _ACTIVATIONS:
-            raise UnsupportedError(
-                f"This model's experts use the {self.moe.activation.value} activation, and this "
-                f"backend has only {', '.join(_ACTIVATIONS)}.",
-                "Serve it on the CUDA backend.",
-            )
+        require_activation(self.moe)
         super().create_weights(layer, *args, **kwargs)
 
     def apply(
@@ -61,9 +56,7 @@ class PortableMoEMethod(UnquantizedFusedMoEMethod):
         """The routed experts' sum. vLLM's runner adds the shared experts."""
         tokens, top_k = topk_ids.shape
         local_experts = layer.w13_weight.shape[0]
-        experts = topk_ids.flatten().long()
-        if layer.expert_map is not None:
-            experts = torch.where(experts == NO_EXPERT, experts, layer.expert_map[experts])
+        experts = local_expert_ids(layer, topk_ids.flatten()).long()
         is_local = experts != NO_EXPERT
         experts = torch.where(is_local, experts, local_experts)  # sorts the others last
         order = experts.argsort(stable=True)
@@ -77,7 +70,7 @@ class PortableMoEMethod(UnquantizedFusedMoEMethod):
         hidden = self.grouped_linear(
             hidden, layer.w13_weight, getattr(layer, "w13_bias", None), counts
         )
-        hidden = self._activate(hidden)
+        hidden = activate(self.moe, hidden)
         hidden = self.grouped_linear(
             hidden, layer.w2_weight, getattr(layer, "w2_bias", None), counts
         )
@@ -86,21 +79,42 @@ class PortableMoEMethod(UnquantizedFusedMoEMethod):
         weighted = torch.where(is_local[:, None], routed * weights, 0)
         return weighted.view(tokens, top_k, hidden.shape[1]).sum(1).to(x.dtype)
 
-    def _activate(self, hidden: torch.Tensor) -> torch.Tensor:
-        name = _activation_name(self.moe.activation)
-        if not self.moe.activation.is_gated:
-            return _ACTIVATIONS[name](hidden)
-        gate, up = hidden.chunk(2, dim=-1)
-        if name == "silu" and (limit := self.moe.swiglu_limit) is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        return _ACTIVATIONS[name](gate) * up
+
+def local_expert_ids(layer: Any, experts: torch.Tensor) -> torch.Tensor:
+    """NO_EXPERT for padding, and for an expert on another rank."""
+    if layer.expert_map is None:
+        return experts
+    return torch.where(experts == NO_EXPERT, NO_EXPERT, layer.expert_map[experts.clamp(min=0)])
+
+
+def require_activation(moe: Any) -> None:
+    if _activation_name(moe.activation) not in _ACTIVATIONS:
+        raise UnsupportedError(
+            f"This model's experts use the {moe.activation.value} activation, and this "
+            f"backend has only {', '.join(_ACTIVATIONS)}.",
+            "Serve it on the CUDA backend.",
+        )
+
+
+def is_plain_swiglu(moe: Any) -> bool:
+    return moe.activation.value == "silu" and moe.swiglu_limit is None
+
+
+def activate(moe: Any, hidden: torch.Tensor) -> torch.Tensor:
+    name = _activation_name(moe.activation)
+    if not moe.activation.is_gated:
+        return _ACTIVATIONS[name](hidden)
+    gate, up = hidden.chunk(2, dim=-1)
+    if name == "silu" and (limit := moe.swiglu_limit) is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return _ACTIVATIONS[name](gate) * up
 
 
 def _activation_name(activation: Any) -> str:
     return activation.value.removesuffix("_no_mul")
 
 
-def _route(
+def route(
     scores: torch.Tensor,
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
@@ -129,7 +143,7 @@ def topk_softmax(
     is_padding: torch.Tensor | None = None,
 ) -> None:
     scores = gating_output.float().softmax(-1)
-    _route(scores, topk_weights, topk_ids, renormalize, e_score_correction_bias, is_padding)
+    route(scores, topk_weights, topk_ids, renormalize, e_score_correction_bias, is_padding)
 
 
 def topk_sigmoid(
@@ -143,5 +157,5 @@ def topk_sigmoid(
     is_padding: torch.Tensor | None = None,
 ) -> None:
     scores = gating_output.float().sigmoid()
-    _route(scores, topk_weights, topk_ids, renormalize, e_score_correction_bias, is_padding)
+    route(scores, topk_weights, topk_ids, renormalize, e_score_correction_bias, is_padding)
     topk_weights.mul_(routed_scaling_factor)

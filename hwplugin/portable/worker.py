@@ -21,8 +21,7 @@ class PortableWorker(Worker):
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def start_on(self, device: torch.device) -> None:
-        """Join the other ranks and build the model runner. `init_device` ends with this."""
+    def join_ranks(self, device: torch.device) -> None:
         self.device = device
         # A few of vLLM's helpers are compiled on first use, which would stall a request.
         torch.compiler.set_stance("force_eager")
@@ -34,4 +33,3 @@ class PortableWorker(Worker):
             current_platform.dist_backend,
         )
         set_random_seed(self.model_config.seed)
-        self._init_workspace_and_model_runner()

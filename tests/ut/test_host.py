@@ -5,9 +5,10 @@ import torch
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
-from hwplugin.backends.host import limits, resources
+from hwplugin.backends.host import resources
 from hwplugin.backends.host.attention import choose_attention_backend
 from hwplugin.errors import BadInputError, UnsupportedError
+from hwplugin.portable import limits
 from hwplugin.portable.attention import TorchAttentionImpl
 
 GIB = 1 << 30
@@ -44,9 +45,9 @@ def test_without_a_compiler_attention_runs_in_torch(monkeypatch, tmp_path):
 
 
 def test_images_are_a_client_error():
-    limits.refuse_unsupported_request({"type": "token"})
+    limits.refuse_unsupported_request({"type": "token"}, "host")
     with pytest.raises(VLLMValidationError, match="Send text alone"):
-        limits.refuse_unsupported_request({"type": "multimodal"})
+        limits.refuse_unsupported_request({"type": "multimodal"}, "host")
 
 
 @pytest.mark.parametrize("option", ["alibi_slopes", "sinks"])

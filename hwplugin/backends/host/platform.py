@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import torch
 from vllm.logger import init_logger
-from vllm.platforms.interface import Platform, PlatformEnum
 
 from hwplugin import envs
-from hwplugin.common.platform import PluginPlatform
 from hwplugin.detect import Backend
+from hwplugin.portable.platform import PortablePlatform
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -21,18 +20,17 @@ logger = init_logger(f"vllm.{__name__}")
 FIT_CONTEXT_TO_CACHE = -1
 
 
-class HostPlatform(PluginPlatform, Platform):
+class HostPlatform(PortablePlatform):
     """Most of vLLM imports the platform, so the methods here import vLLM's modules late."""
 
     hwplugin_backend = Backend.HOST
     worker_class = "hwplugin.backends.host.worker.HostWorker"
+    limits_path = "hwplugin.backends.host.limits:LIMITS"
 
-    _enum = PlatformEnum.OOT
     device_name = "cpu"  # vLLM makes a torch device from this name
     device_type = "cpu"
     dispatch_key = "CPU"
     dist_backend = "gloo"
-    simple_compile_backend = "eager"
     # vLLM can place a Ray worker only on an accelerator, so `ray start --num-gpus` counts workers.
     ray_device_key = "GPU"
     ray_noset_device_env_vars = ("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",)
@@ -41,10 +39,6 @@ class HostPlatform(PluginPlatform, Platform):
         # Triton reads this when it is imported, which vLLM does just after it builds the platform.
         if envs.MLA_BACKEND.get() == "triton":
             envs.TRITON_INTERPRET.set("1")
-
-    @classmethod
-    def import_kernels(cls) -> None:
-        """The wheel's compiled operators are all for CUDA."""
 
     @classmethod
     def import_ir_kernels(cls) -> None:
@@ -111,32 +105,12 @@ class HostPlatform(PluginPlatform, Platform):
         return "hwplugin.backends.host.communicator.HostCommunicator"
 
     @classmethod
-    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm.config import CompilationMode, CUDAGraphMode
-
-        vllm_config.compilation_config.mode = CompilationMode.NONE
-        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
-
-    @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from hwplugin.backends.host.limits import refuse_unsupported_config
-
         super().check_and_update_config(vllm_config)
-        vllm_config.parallel_config.disable_custom_all_reduce = True
         model = vllm_config.model_config
-        if model is None:
-            return
-        refuse_unsupported_config(vllm_config)
         # Many models declare a context that the modest default cache could not hold.
-        if model.original_max_model_len is None:
+        if model is not None and model.original_max_model_len is None:
             model.original_max_model_len = FIT_CONTEXT_TO_CACHE
-
-    @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from hwplugin.backends.host.limits import refuse_unsupported_request
-
-        super().validate_request(processed_inputs, params)
-        refuse_unsupported_request(processed_inputs)
 
     @classmethod
     def get_attn_backend_cls(

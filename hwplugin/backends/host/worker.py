@@ -24,7 +24,8 @@ class HostWorker(PortableWorker):
         if self.parallel_config.nnodes > 1 and get_assigned_physical_gpu_ids() is None:
             # vLLM tells which ranks share a node by its count of devices, and torch counts one CPU.
             set_assigned_physical_gpu_ids(list(range(self.parallel_config.local_world_size)))
-        self.start_on(torch.device("cpu"))
+        self.join_ranks(torch.device("cpu"))
+        self._init_workspace_and_model_runner()
 
     def _make_model_runner(self) -> HostModelRunner:
         return HostModelRunner(self.vllm_config, self.device)

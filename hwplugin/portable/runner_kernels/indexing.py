@@ -1,9 +1,12 @@
 """Ragged batches, masked writes and bit sets, all with shapes that the host knows."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hwplugin.kernels.ragged import count_reached
 from hwplugin.portable.runner_kernels import shortcuts
 
 BITS_PER_WORD = 32
@@ -20,7 +23,7 @@ def locate(starts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     as a continuation of the last segment.
     """
     elements = arange_like(starts, count)
-    segments = torch.searchsorted(starts[1:-1], elements, right=True)
+    segments = count_reached(starts[1:-1], elements)
     return segments, elements - starts[segments]
 
 
@@ -54,6 +57,7 @@ def token_set(token_ids: Tensor, mask: Tensor, vocab_size: int) -> Tensor:
     return marks.scatter_(1, columns.long(), True)[:, :vocab_size]
 
 
+@functools.cache
 def _bit_values(device: torch.device) -> Tensor:
     bits = torch.arange(BITS_PER_WORD, dtype=torch.int32, device=device)
     return torch.ones_like(bits) << bits

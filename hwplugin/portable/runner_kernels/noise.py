@@ -29,7 +29,8 @@ def _shift_right(words: Tensor, bits: int) -> Tensor:
 
 
 def _rotate_left(words: Tensor, bits: int) -> Tensor:
-    return _shift_right(words, 32 - bits).add_(words, alpha=2**bits)
+    # Not add_'s alpha, with which an NPU computes in float32.
+    return _shift_right(words, 32 - bits).add_(words * 2**bits)
 
 
 def _scramble(keys: Tensor) -> Tensor:

@@ -68,13 +68,19 @@ class PortableSampler(Sampler):
             limits = states.top_k.np[idx_mapping_np]
             is_cut = (limits < states.vocab_size) | (states.top_p.np[idx_mapping_np] < 1)
             apply_top_k_top_p(processed_logits, top_k, top_p, int(limits[is_cut].max()))
+        return self.draw(
+            processed_logits, expanded_idx_mapping, idx_mapping_np, pos
+        ), processed_logits
+
+    def draw(self, logits: Tensor, rows: Tensor, requests: np.ndarray, positions: Tensor) -> Tensor:
+        """A token from each row of final logits. `rows` and `requests` index the request state."""
         return super()._sample_random(
-            processed_logits,
-            expanded_idx_mapping,
-            idx_mapping_np,
-            pos,
+            logits,
+            rows,
+            requests,
+            positions,
             top_k=None,
             top_p=None,
             has_topp_only_rows=False,
             use_fused_sampler=False,
-        )
+        )[0]

@@ -1,0 +1,48 @@
+"""What the platforms without vLLM's kernels and compiler have in common."""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from hwplugin.common.platform import PluginPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class PortablePlatform(PluginPlatform, Platform):
+    """Most of vLLM imports the platform, so the methods here import vLLM's modules late."""
+
+    limits_path: ClassVar[str]  # the backend's own limits
+
+    _enum = PlatformEnum.OOT
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled operators are all for CUDA."""
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from hwplugin.portable.limits import refuse_unsupported_config
+
+        super().check_and_update_config(vllm_config)
+        vllm_config.parallel_config.disable_custom_all_reduce = True
+        if vllm_config.model_config is not None:
+            own_limits = pkgutil.resolve_name(cls.limits_path)
+            refuse_unsupported_config(vllm_config, cls.hwplugin_backend, own_limits)
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from hwplugin.portable.limits import refuse_unsupported_request
+
+        super().validate_request(processed_inputs, params)
+        refuse_unsupported_request(processed_inputs, cls.hwplugin_backend)

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import re
+import runpy
 import sys
 from dataclasses import dataclass
 from enum import StrEnum
@@ -15,6 +17,7 @@ from hwplugin.errors import InstallationError, UnsupportedError
 
 SUPPORTED_VLLM = "0.35.0"
 CUDA_DRIVER_LIBRARY = "libcuda.so.1"
+CANN_LIBRARY = "libascendcl.so"
 FILESYSTEM_ROOT = Path("/")
 _USE_THE_CPU = "HWPLUGIN_BACKEND=host serves on the CPU instead, and off disables hwplugin."
 _NO_DRIVER_ERRORS = (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded)
@@ -77,6 +80,8 @@ def detect(root: Path = FILESYSTEM_ROOT) -> Detection:
         detection = Detection(Backend(requested), f"HWPLUGIN_BACKEND={requested}")
     if detection.backend is Backend.CUDA:
         _require_cuda_stack(detection.reason)
+    if detection.backend is Backend.ASCEND:
+        _require_ascend_stack(detection.reason)
     return detection
 
 
@@ -123,10 +128,10 @@ def _detect_hardware(root: Path) -> Detection:
         return Detection(Backend.CUDA, "this is a Jetson board")
     if count := _count_nvidia_gpus(root):
         return Detection(Backend.CUDA, f"the NVIDIA driver reports {count} GPU(s)")
-    if rival := _active_rival_plugin():
-        return Detection(None, f"the platform plugin {rival} claims this machine")
     if sign := _ASCEND_NPU.find(root):
         return Detection(Backend.ASCEND, f"an Ascend NPU is present ({sign})")
+    if rival := _active_rival_plugin():
+        return Detection(None, f"the platform plugin {rival} claims this machine")
     return Detection(Backend.HOST, "no NVIDIA GPU or Ascend NPU is present")
 
 
@@ -179,3 +184,57 @@ def _require_cuda_stack(reason: str) -> None:
             f"{_installed_version('torch')} was built without CUDA.",
             f"Install the CUDA build of torch. {_USE_THE_CPU}",
         )
+
+
+def _require_ascend_stack(reason: str) -> None:
+    """All before torch_npu is imported, which would fail obscurely or abort the process."""
+    if fault := _find_ascend_fault():
+        cause, remedy = fault
+        raise InstallationError(
+            f"The Ascend backend was chosen ({reason}), but {cause}.", f"{remedy} {_USE_THE_CPU}"
+        )
+
+
+def _find_ascend_fault() -> tuple[str, str] | None:
+    allowed = envs.VLLM_PLUGINS.get()
+    if _installed_version("vllm-ascend") and (not allowed or "ascend" in allowed.split(",")):
+        return (
+            "vllm-ascend is installed too, and both would claim the NPUs",
+            "Run `pip uninstall vllm-ascend`, or set VLLM_PLUGINS=hwplugin.",
+        )
+    if not _installed_version("torch-npu"):
+        return "torch-npu is not installed", "Follow the recipe in hwplugin's docs/ascend.md."
+    if cuda := _torch_cuda_version():
+        return (
+            f"torch was built for CUDA {cuda}, beside which torch_npu aborts the process",
+            "Install the CPU build of the same torch.",
+        )
+    source = "Run `source set_env.sh` from the CANN toolkit's folder, under /usr/local/Ascend."
+    if not envs.ASCEND_HOME_PATH.get():
+        return "CANN's environment is missing (ASCEND_HOME_PATH is unset)", source
+    try:
+        ctypes.CDLL(CANN_LIBRARY)
+    except OSError as error:
+        return f"CANN does not load: {error}", source
+    visible = envs.ASCEND_RT_VISIBLE_DEVICES.get()
+    if visible and not _are_ascending_ids(visible):
+        return (
+            f"CANN would silently drop devices from ASCEND_RT_VISIBLE_DEVICES={visible!r}",
+            "Give ascending ids with commas between them, and no spaces.",
+        )
+    return None
+
+
+def _are_ascending_ids(text: str) -> bool:
+    if not re.fullmatch(r"[0-9]{1,4}(,[0-9]{1,4})*", text):
+        return False
+    ids = [int(number) for number in text.split(",")]
+    return ids == sorted(set(ids))
+
+
+def _torch_cuda_version() -> str | None:
+    """PyPI's CUDA build has no tag in its version, so this reads what torch says of itself."""
+    if loaded := sys.modules.get("torch.version"):
+        return loaded.cuda
+    path = metadata.distribution("torch").locate_file("torch/version.py")
+    return runpy.run_path(str(path))["cuda"]

@@ -188,6 +188,49 @@ HOST_C_DECODE = EnvVariable(
     meaning="Build host's decode attention with gcc at start-up, if there is a gcc. "
     "Otherwise it runs in torch, which is slower.",
 )
+ASCEND_GRAPHS = EnvVariable(
+    "HWPLUGIN_ASCEND_GRAPHS",
+    Boolean(),
+    default=False,
+    meaning="Replay decode steps from ACL graphs on Ascend. This has not run on a card.",
+    same_on_all_ranks=True,
+)
+ASCEND_BIND_CPUS = EnvVariable(
+    "HWPLUGIN_ASCEND_BIND_CPUS",
+    Boolean(),
+    default=True,
+    meaning="Keep each Ascend worker on the CPUs of its NPU's NUMA node.",
+)
+ASCEND_HOME_PATH = EnvVariable(
+    "ASCEND_HOME_PATH",
+    Text(),
+    default="",
+    meaning="Where CANN is installed. Its set_env.sh sets this.",
+)
+ASCEND_RT_VISIBLE_DEVICES = EnvVariable(
+    "ASCEND_RT_VISIBLE_DEVICES",
+    Text(),
+    default="",
+    meaning="The NPUs to use: ascending ids with commas between them, and no spaces.",
+)
+ASCEND_LAUNCH_BLOCKING = EnvVariable(
+    "ASCEND_LAUNCH_BLOCKING",
+    Text(),
+    default="",
+    meaning="With the value 1, torch_npu waits for each operator, which rules out graphs.",
+)
+TASK_QUEUE_ENABLE = EnvVariable(
+    "TASK_QUEUE_ENABLE",
+    Text(),
+    default="",
+    meaning="torch_npu's level of asynchronous launching. Level 2 rules out graphs.",
+)
+VLLM_WORKER_MULTIPROC_METHOD = EnvVariable(
+    "VLLM_WORKER_MULTIPROC_METHOD",
+    Text(),
+    default="",
+    meaning="How vLLM starts processes. Set to spawn where the caller has already opened an NPU.",
+)
 XDG_CACHE_HOME = EnvVariable(
     "XDG_CACHE_HOME",
     Text(),

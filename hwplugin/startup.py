@@ -11,6 +11,7 @@ logger = logging.getLogger(f"vllm.{__name__}")
 PLATFORM_CLASSES = MappingProxyType(
     {
         Backend.CUDA: "hwplugin.backends.cuda.platform.CudaPlatform",
+        Backend.ASCEND: "hwplugin.backends.ascend.platform.AscendPlatform",
         Backend.HOST: "hwplugin.backends.host.platform.HostPlatform",
     }
 )
@@ -37,9 +38,4 @@ def choose_platform() -> str | None:
     if detection.backend is None:
         logger.debug("hwplugin steps aside: %s.", detection.reason)
         return None
-    if detection.backend not in PLATFORM_CLASSES:
-        raise UnsupportedError(
-            f"This release of hwplugin has no {detection.backend} backend ({detection.reason}).",
-            "Set HWPLUGIN_BACKEND=host to serve on the CPU, or off to disable hwplugin.",
-        )
     return PLATFORM_CLASSES[detection.backend]

@@ -17,7 +17,7 @@ def patches(as_json: JsonFlag = False) -> None:
         {**_describe(registration), "phase": phase}
         for phase, registrations in (
             (Phase.PLATFORM, platform.ATTENTION_BACKENDS),
-            (Phase.WORKER, (*worker.KERNEL_TABLES, *worker.LAYERS)),
+            (Phase.WORKER, (*worker.KERNEL_TABLES, *worker.LAYERS, *worker.LINEAR_KERNELS)),
         )
         for registration in registrations
     ]

@@ -3,9 +3,9 @@
 import inspect
 import pkgutil
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 from hwplugin.detect import SUPPORTED_VLLM, Backend
 from hwplugin.errors import InstallationError
@@ -54,6 +54,10 @@ class Patch:
     signature: str
     reason: str
     removable_when: str
+
+    def for_backends(self, backends: frozenset[Backend], name: str, replacement: str) -> Self:
+        """The same target, where other backends have a replacement of their own."""
+        return replace(self, backends=backends, name=name, replacement=replacement)
 
     def check(self) -> None:
         """Raise unless the target is what this patch was written against."""

@@ -13,7 +13,7 @@ TRITON_MLA = Registration(
 TORCH_MLA = Registration(
     "HWPLUGIN_TORCH_MLA",
     "hwplugin.common.mla_torch.TorchMLABackend",
-    frozenset({Backend.CUDA, Backend.HOST}),
+    frozenset(Backend),
 )
 TORCH_ATTENTION = Registration(
     "HWPLUGIN_TORCH_ATTN",
@@ -25,7 +25,24 @@ HOST_ATTENTION = Registration(
     "hwplugin.backends.host.attention.HostAttentionBackend",
     frozenset({Backend.HOST}),
 )
-ATTENTION_BACKENDS = (TRITON_MLA, TORCH_MLA, TORCH_ATTENTION, HOST_ATTENTION)
+ASCEND_ATTENTION = Registration(
+    "HWPLUGIN_ASCEND_ATTN",
+    "hwplugin.backends.ascend.attention.AscendAttentionBackend",
+    frozenset({Backend.ASCEND}),
+)
+ASCEND_MLA = Registration(
+    "HWPLUGIN_ASCEND_MLA",
+    "hwplugin.backends.ascend.mla.AscendMLABackend",
+    frozenset({Backend.ASCEND}),
+)
+ATTENTION_BACKENDS = (
+    TRITON_MLA,
+    TORCH_MLA,
+    TORCH_ATTENTION,
+    HOST_ATTENTION,
+    ASCEND_ATTENTION,
+    ASCEND_MLA,
+)
 
 PATCHES = (*distributed.STORE_PATCHES, distributed.RAY_SETTINGS)
 RAY_PATCHES = (distributed.RAY_STORE,)
@@ -61,3 +78,4 @@ def _send_settings_to_ray() -> None:
     distributed.RAY_SETTINGS.apply()
     # This one is for the engines of --data-parallel-backend ray.
     ray_env.DEFAULT_ENV_VAR_PREFIXES.add(envs.PREFIX)
+    ray_env.RAY_NON_CARRY_OVER_ENV_VARS.update(distributed.NODE_VARIABLES)

@@ -40,6 +40,8 @@ EARLY_VARIABLES = frozenset(
     {"VLLM_USE_BREAKABLE_CUDAGRAPH", envs.BACKEND.name}
     | {variable.name for variable in envs.own_variables() if variable.same_on_all_ranks}
 )
+# vLLM knows only CUDA's and ROCm's, and would give the head's values to the other nodes.
+NODE_VARIABLES = ("HCCL_IF_IP", envs.ASCEND_RT_VISIBLE_DEVICES.name)
 RAY_SETTINGS = Patch(
     name="ray-settings",
     target="vllm.v1.executor.ray_env_utils:_RAY_WORKER_PRE_IMPORT_ENV_VARS",

@@ -5,11 +5,40 @@ from functools import partial
 from hwplugin.detect import Backend
 from hwplugin.patch.registry import ABSENT, Patch, Phase
 
-_portable_patch = partial(Patch, phase=Phase.WORKER, backends=frozenset({Backend.HOST}))
+BACKENDS = frozenset({Backend.HOST, Backend.ASCEND})
+_portable_patch = partial(Patch, phase=Phase.WORKER, backends=BACKENDS)
 _operator_patch = partial(
     _portable_patch, removable_when="vLLM lets a platform supply this operator."
 )
+_host_operator_patch = partial(_operator_patch, backends=frozenset({Backend.HOST}))
 
+SAMPLER = _portable_patch(
+    name="sampler",
+    backends=frozenset({Backend.HOST}),
+    target="vllm.v1.worker.gpu.model_runner:Sampler",
+    replacement="hwplugin.portable.runner_kernels:PortableSampler",
+    signature="(vllm_config, max_num_reqs, vocab_size, device, req_states, logprobs_mode, "
+    "num_speculative_tokens, use_fp64_gumbel, enable_trace_replay, return_sampling_mask, "
+    "custom_logits_processors)",
+    reason="In torch, vLLM's sampler sorts the whole vocabulary and draws needless noise.",
+    removable_when="a platform can name its sampler class.",
+)
+SOFTMAX_ROUTING = _host_operator_patch(
+    name="moe-softmax-routing",
+    target="vllm._custom_ops:topk_softmax",
+    replacement="hwplugin.portable.moe:topk_softmax",
+    signature="(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize, "
+    "e_score_correction_bias, is_padding)",
+    reason="Softmax routing without expert groups is a CUDA operator.",
+)
+SIGMOID_ROUTING = _host_operator_patch(
+    name="moe-sigmoid-routing",
+    target="vllm._custom_ops:topk_sigmoid",
+    replacement="hwplugin.portable.moe:topk_sigmoid",
+    signature="(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize, "
+    "e_score_correction_bias, routed_scaling_factor, is_padding)",
+    reason="Sigmoid routing without expert groups is a CUDA operator.",
+)
 PATCHES = (
     _portable_patch(
         name="next-power-of-2",
@@ -46,16 +75,7 @@ PATCHES = (
         reason="Its kernel takes raw addresses, which torch cannot follow.",
         removable_when="that kernel takes tensors.",
     ),
-    _portable_patch(
-        name="sampler",
-        target="vllm.v1.worker.gpu.model_runner:Sampler",
-        replacement="hwplugin.portable.runner_kernels:PortableSampler",
-        signature="(vllm_config, max_num_reqs, vocab_size, device, req_states, logprobs_mode, "
-        "num_speculative_tokens, use_fp64_gumbel, enable_trace_replay, return_sampling_mask, "
-        "custom_logits_processors)",
-        reason="In torch, vLLM's sampler sorts the whole vocabulary and draws needless noise.",
-        removable_when="a platform can name its sampler class.",
-    ),
+    SAMPLER,
     _operator_patch(
         name="mla-cache-write",
         target="vllm._custom_ops:concat_and_cache_mla",
@@ -78,7 +98,7 @@ PATCHES = (
         signature="(src_cache, dst, block_table, cu_seq_lens, batch_size, seq_starts)",
         reason="Under DCP, MLA prefill reads its shard of earlier context with a CUDA operator.",
     ),
-    _operator_patch(
+    _host_operator_patch(
         name="eplb-routing",
         target="vllm.model_executor.layers.fused_moe.router.base_router:"
         "eplb_map_to_physical_and_record",
@@ -87,20 +107,6 @@ PATCHES = (
         "record_enabled, num_unpadded_tokens)",
         reason="Off CUDA it returns its input, so tokens would not follow an expert that moved.",
     ),
-    _operator_patch(
-        name="moe-softmax-routing",
-        target="vllm._custom_ops:topk_softmax",
-        replacement="hwplugin.portable.moe:topk_softmax",
-        signature="(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize, "
-        "e_score_correction_bias, is_padding)",
-        reason="Softmax routing without expert groups is a CUDA operator.",
-    ),
-    _operator_patch(
-        name="moe-sigmoid-routing",
-        target="vllm._custom_ops:topk_sigmoid",
-        replacement="hwplugin.portable.moe:topk_sigmoid",
-        signature="(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize, "
-        "e_score_correction_bias, routed_scaling_factor, is_padding)",
-        reason="Sigmoid routing without expert groups is a CUDA operator.",
-    ),
+    SOFTMAX_ROUTING,
+    SIGMOID_ROUTING,
 )

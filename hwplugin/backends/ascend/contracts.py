@@ -1,0 +1,66 @@
+"""What Huawei's fused operators take on A2 and A3. Each `against_*` gives a reason, or None.
+
+The rules are from op-plugin's docs/zh/custom_APIs. torch_npu checks few of them itself.
+"""
+
+import torch
+
+BLOCK_SIZE = 128
+MAX_REQUESTS = 4096
+MAX_CONTEXT = 262_144
+MAX_CACHE_ELEMENTS = 2**31 - 1  # of one layer
+HALF_TYPES = (torch.bfloat16, torch.float16)
+
+LATENT_DIM, ROPE_DIM, PREFILL_HEAD_DIM = 512, 64, 128
+GQA_HEAD_DIM = 128
+MAX_QUERIES_PER_KV_HEAD = 64
+MAX_ROW_ELEMENTS = 65_535
+MAX_ROTARY_DIM, MAX_ROTARY_HEADS = 894, 999
+MAX_GATED_EXPERTS, GROUP_ALIGNMENT = 2048, 32
+MAX_LOCAL_EXPERTS = 1024
+
+
+def blocks_read(keys: int) -> int:
+    """Their sum over a call must not exceed the cache's blocks, though requests may share them."""
+    return -(-keys // BLOCK_SIZE)
+
+
+def against_gqa(
+    heads: int, kv_heads: int, dim: int, window: int | None, soft_cap: float | None
+) -> str | None:
+    if dim != GQA_HEAD_DIM:
+        return f"its head size is {dim}, not {GQA_HEAD_DIM}"
+    if heads // kv_heads > MAX_QUERIES_PER_KV_HEAD or kv_heads * dim > MAX_ROW_ELEMENTS:
+        return f"it has {heads} query heads for {kv_heads} key heads"
+    if window is not None:
+        return "it has a sliding window, which the operator ignores for a single query"
+    return "it caps its logits" if soft_cap else None
+
+
+def against_mla_decode(head_size: int) -> str | None:
+    if head_size != LATENT_DIM + ROPE_DIM:
+        return f"it caches {head_size} values a token, not {LATENT_DIM} + {ROPE_DIM}"
+    return None
+
+
+def against_mla_prefill(nope_dim: int, rope_dim: int, value_dim: int) -> str | None:
+    if (nope_dim, rope_dim, value_dim) != (PREFILL_HEAD_DIM, ROPE_DIM, PREFILL_HEAD_DIM):
+        return f"its heads have {nope_dim} + {rope_dim} key and {value_dim} value dimensions"
+    return None
+
+
+def against_rotary(heads: int, dim: int, amplitude: float) -> str | None:
+    if dim > MAX_ROTARY_DIM or heads > MAX_ROTARY_HEADS:
+        return f"it rotates {heads} heads of {dim}"
+    return "its cosines exceed 1" if amplitude > 1 else None
+
+
+def against_gating(
+    experts: int, groups: int, scoring: str, has_bias: bool, renormalize: bool
+) -> str | None:
+    size = experts // groups
+    if size <= 2 or -(-size // GROUP_ALIGNMENT) * GROUP_ALIGNMENT * groups > MAX_GATED_EXPERTS:
+        return f"it has {groups} group(s) of {size} experts"
+    if scoring == "sigmoid":
+        return None if renormalize else "its sigmoid scores are not renormalised"
+    return "its softmax scores have a bias" if has_bias else None

@@ -1,0 +1,156 @@
+"""MLA on the fused operators: prefill, earlier context, and absorbed decode with its LSE."""
+
+import itertools
+from typing import Any, ClassVar
+
+import torch
+from torch.nn import functional
+from vllm.model_executor.layers.attention.mla_attention import QueryLenSupport
+from vllm.utils.math_utils import next_power_of_2
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionLayer, CommonAttentionMetadata
+from vllm.v1.attention.selector import AttentionSelectorConfig
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from hwplugin import envs
+from hwplugin.backends.ascend import contracts, graphs, ops
+from hwplugin.backends.ascend.fallback import is_fused
+from hwplugin.backends.ascend.paging import StepLengths, split_cache
+from hwplugin.common.mla import (
+    DecodeQuery,
+    PluginMLABackend,
+    PluginMLAImpl,
+    PluginMLAMetadata,
+    PluginMLAMetadataBuilder,
+)
+from hwplugin.common.selection import require
+from hwplugin.patch.platform import ASCEND_MLA, TORCH_MLA
+from hwplugin.portable.mla_prefill import TorchMLAPrefill
+
+
+def choose_mla_backend(layer: AttentionSelectorConfig) -> str:
+    remedy = "Serve it on the CUDA backend."
+    if objection := _switched_off() or contracts.against_mla_decode(layer.head_size):
+        return require(TORCH_MLA, layer, objection, remedy)
+    return require(ASCEND_MLA, layer, "the fused operator takes this layer", remedy)
+
+
+def choose_prefill(dims: Any) -> type[TorchMLAPrefill]:
+    shape = (dims.qk_nope_head_dim, dims.qk_rope_head_dim, dims.v_head_dim)
+    objection = _switched_off() or contracts.against_mla_prefill(*shape)
+    return AscendMLAPrefill if is_fused("a layer's MLA prefill", objection) else TorchMLAPrefill
+
+
+def _switched_off() -> str | None:
+    return "HWPLUGIN_MLA_BACKEND=torch" if envs.MLA_BACKEND.get() == "torch" else None
+
+
+class AscendMLAPrefill(TorchMLAPrefill):
+    @staticmethod
+    def get_name() -> str:
+        return "HWPLUGIN_ASCEND"
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        query_lens: list[int],
+        key_lens: list[int],
+        causal: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        totals = (list(itertools.accumulate(lens)) for lens in (query_lens, key_lens))
+        return ops.mla_prefill(query, key, value, ops.Lengths(*totals), self.scale, causal)
+
+
+class AscendMLAImpl(PluginMLAImpl):
+    def _caches(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return split_cache(kv_cache, 1, self.kv_lora_rank)
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: torch.Tensor,
+        k_pe: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+        kv_cache_dtype: str,
+        k_scale: torch.Tensor,
+        skip_scale: bool = False,
+    ) -> None:
+        if kv_cache.numel():
+            caches = self._caches(kv_cache)
+            ops.write_cache(kv_c_normed[:, None], k_pe, *caches, slot_mapping.flatten())
+
+    def forward_mha(
+        self,
+        q: torch.Tensor,
+        kv_c_normed: torch.Tensor,
+        k_pe: torch.Tensor,
+        kv_c_and_k_pe_cache: torch.Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """vLLM only hands the cache on to its gathers, whose portable forms take it in parts."""
+        parts = tuple(cache.squeeze(2) for cache in self._caches(kv_c_and_k_pe_cache))
+        super().forward_mha(q, kv_c_normed, k_pe, parts, *args, **kwargs)
+
+    def forward_mqa(
+        self,
+        q: DecodeQuery,
+        kv_c_and_k_pe_cache: torch.Tensor,
+        attn_metadata: PluginMLAMetadata,
+        layer: AttentionLayer,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        latent, rope = (
+            q if isinstance(q, tuple) else q.split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
+        )
+        heads = latent.shape[1]
+        if spare_heads := next_power_of_2(heads) - heads:
+            latent, rope = (functional.pad(part, (0, 0, 0, spare_heads)) for part in (latent, rope))
+        wants_lse = self.dcp_world_size > 1
+        caches, table = self._caches(kv_c_and_k_pe_cache), attn_metadata.decode.block_table
+        call = ops.mla_decode(latent, rope, *caches, table, self.scale, wants_lse)
+        output, lse = graphs.attend(call, attn_metadata.plan)
+        return output[:heads].transpose(0, 1), lse[:, :heads, 0] if wants_lse else None
+
+
+class AscendMLAMetadataBuilder(PluginMLAMetadataBuilder):
+    query_len_support: ClassVar[QueryLenSupport] = QueryLenSupport.SINGLE_ONLY
+    _cudagraph_support: ClassVar[AttentionCGSupport] = (
+        AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._lengths = StepLengths()
+
+    def plan_decode(self, metadata: PluginMLAMetadata, batch: CommonAttentionMetadata) -> Any:
+        # The upper bounds are exact without speculative decoding.
+        keys = self.keys_in_shard(batch.seq_lens_cpu_upper_bound[: metadata.num_decodes])
+        self._lengths.set(range(1, metadata.num_decodes + 1), keys.tolist())
+        return self._lengths
+
+
+class AscendMLABackend(PluginMLABackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = list(contracts.HALF_TYPES)
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16"]
+
+    @staticmethod
+    def get_name() -> str:
+        return ASCEND_MLA.name
+
+    @staticmethod
+    def get_impl_cls() -> type[AscendMLAImpl]:
+        return AscendMLAImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[AscendMLAMetadataBuilder]:
+        return AscendMLAMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
+        return [contracts.BLOCK_SIZE]
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """A layer's memory must be one piece, to be split in two."""
+        return (KVCacheLayout.LBNHC, KVCacheLayout.LBHNC)

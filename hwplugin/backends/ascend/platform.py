@@ -1,0 +1,137 @@
+"""The platform of the Ascend backend. Importing this module needs torch_npu and CANN."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch_npu
+
+from hwplugin import envs
+from hwplugin.backends.ascend import contracts
+from hwplugin.detect import Backend
+from hwplugin.errors import UnsupportedError
+from hwplugin.portable.platform import PortablePlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+
+class AscendPlatform(PortablePlatform):
+    """Most of vLLM imports the platform, so the methods here import vLLM's modules late."""
+
+    hwplugin_backend = Backend.ASCEND
+    worker_class = "hwplugin.backends.ascend.worker.AscendWorker"
+    limits_path = "hwplugin.backends.ascend.limits:LIMITS"
+
+    device_name = "npu"
+    device_type = "npu"
+    dispatch_key = "PrivateUse1"
+    dist_backend = "hccl"
+    device_control_env_var = envs.ASCEND_RT_VISIBLE_DEVICES.name
+    ray_device_key = "NPU"
+    ray_noset_device_env_vars = ("RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES",)
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return list(contracts.HALF_TYPES)
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        from hwplugin.backends.ascend import layers
+
+        super().import_ir_kernels()
+        layers.register_norms()
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> Any:
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        from hwplugin.backends.ascend.layers import PROVIDER
+
+        fused = [PROVIDER, "native"]
+        return IrOpPriorityConfig.with_default(["native"], rms_norm=fused, fused_add_rms_norm=fused)
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return torch_npu.npu.get_device_name(device_id) if torch_npu.npu.is_initialized() else "npu"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        # vLLM's front end asks in order to choose batch sizes, and has defaults for an error.
+        # An answer would open the device there, after which no worker could be forked.
+        if not torch_npu.npu.is_initialized():
+            raise UnsupportedError("This process has not opened an NPU.", "Ask in a worker.")
+        return torch_npu.npu.get_device_properties(device_id).total_memory
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        torch_npu.npu.empty_cache()
+        return torch_npu.npu.memory_allocated(device)
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return torch_npu.npu.get_device_properties(device_id).cube_core_num
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        torch_npu.npu.set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch_npu.npu.manual_seed_all(seed)
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return True
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "hwplugin.backends.ascend.communicator.AscendCommunicator"
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CUDAGraphMode
+
+        super().apply_config_platform_defaults(vllm_config)
+        if envs.ASCEND_GRAPHS.get():
+            vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = contracts.BLOCK_SIZE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        super().check_and_update_config(vllm_config)
+        # Layers of different cache groups would share memory, which each splits in its own way.
+        vllm_config.scheduler_config.disable_hybrid_kv_cache_manager = True
+        if torch_npu.npu.is_initialized():  # vLLM makes this check for CUDA alone
+            envs.VLLM_WORKER_MULTIPROC_METHOD.set("spawn")
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        """It is 128 on every path."""
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        from hwplugin.backends.ascend.mla import choose_mla_backend
+        from hwplugin.common.selection import require
+        from hwplugin.patch.platform import ASCEND_ATTENTION
+
+        if attn_selector_config.use_mla:
+            return choose_mla_backend(attn_selector_config)
+        remedy = "Serve it on the CUDA backend."
+        return require(ASCEND_ATTENTION, attn_selector_config, "this is an NPU", remedy)
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:
+        from hwplugin.backends.ascend.mla import choose_prefill
+
+        return choose_prefill(mla_selector_config.mla_dimensions)

@@ -1,0 +1,91 @@
+"""Where vLLM's runner and layers name CUDA, and an NPU has its own way."""
+
+from functools import partial
+
+from hwplugin.detect import Backend
+from hwplugin.patch.registry import Patch, Phase
+from hwplugin.patch.worker.portable import SAMPLER, SIGMOID_ROUTING, SOFTMAX_ROUTING
+
+_OURS = "hwplugin.backends.ascend"
+_ASCEND = frozenset({Backend.ASCEND})
+_ascend_patch = partial(Patch, phase=Phase.WORKER, backends=_ASCEND)
+_stream_patch = partial(
+    _ascend_patch, removable_when="vLLM's runner asks the platform for its streams and graphs."
+)
+_operator_patch = partial(
+    _ascend_patch, removable_when="vLLM lets a platform supply this operator."
+)
+
+PATCHES = (
+    _stream_patch(
+        name="npu-stream",
+        target="torch.cuda:Stream",
+        replacement="torch_npu.npu:Stream",
+        signature="(device, priority, kwargs)",
+        reason="Structured output and pipeline parallelism each create one.",
+    ),
+    _stream_patch(
+        name="npu-current-stream",
+        target="torch.cuda:current_stream",
+        replacement="torch_npu.npu:current_stream",
+        signature="(device)",
+        reason="The runner asks it for the main stream.",
+    ),
+    _stream_patch(
+        name="npu-stream-context",
+        target="torch.cuda:stream",
+        replacement="torch_npu.npu:stream",
+        signature="(stream)",
+        reason="Structured output and pipeline parallelism copy inside this context.",
+    ),
+    _stream_patch(
+        name="npu-graph",
+        target="torch.cuda:CUDAGraph",
+        replacement=f"{_OURS}.graphs:DecodeGraph",
+        signature="(keep_graph)",
+        reason="An ACL graph needs its attention lengths renewed before each replay.",
+    ),
+    _stream_patch(
+        name="npu-graph-capture",
+        target="torch.cuda:graph",
+        replacement=f"{_OURS}.graphs:capture",
+        signature="(cuda_graph, pool, stream, capture_error_mode, enable_annotations, "
+        "check_input_liveness)",
+        reason="The runner captures each decode size inside this context.",
+    ),
+    _stream_patch(
+        name="npu-capture-stream",
+        target="vllm.v1.worker.gpu.cudagraph_utils:graph_capture",
+        replacement=f"{_OURS}.graphs:capture_stream",
+        signature="(device, stream)",
+        reason="vLLM's asserts that the communicator is CUDA's or XPU's.",
+    ),
+    _ascend_patch(
+        name="no-host-views",
+        target="vllm.v1.worker.gpu.buffer_utils:is_uva_available",
+        replacement=f"{_OURS}.model_runner:can_read_host_memory",
+        signature="()",
+        reason="vLLM takes pinned memory to be readable in place, and an NPU needs a copy.",
+        removable_when="a platform can say so.",
+    ),
+    _operator_patch(
+        name="npu-grouped-routing",
+        target="vllm.model_executor.layers.fused_moe.router.grouped_topk_router:grouped_topk",
+        replacement=f"{_OURS}.gating:grouped_topk",
+        signature="(hidden_states, gating_output, topk, renormalize, num_expert_group, topk_group, "
+        "scoring_func, routed_scaling_factor, e_score_correction_bias, is_padding)",
+        reason="Off CUDA, routing by groups of experts is a dozen operators in place of one.",
+    ),
+    SAMPLER.for_backends(_ASCEND, "npu-sampler", f"{_OURS}.sampler:AscendSampler"),
+    SOFTMAX_ROUTING.for_backends(_ASCEND, "npu-softmax-routing", f"{_OURS}.gating:topk_softmax"),
+    SIGMOID_ROUTING.for_backends(_ASCEND, "npu-sigmoid-routing", f"{_OURS}.gating:topk_sigmoid"),
+    _ascend_patch(
+        name="npu-int8-experts",
+        target="vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe."
+        "compressed_tensors_moe_w8a8_int8:CompressedTensorsW8A8Int8MoEMethod",
+        replacement=f"{_OURS}.w8a8:AscendInt8MoEMethod",
+        signature="(weight_quant, input_quant, moe, layer_name)",
+        reason="It chooses among vLLM's own int8 expert kernels alone.",
+        removable_when="a platform can register an int8 expert kernel.",
+    ),
+)

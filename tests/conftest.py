@@ -1,14 +1,15 @@
 import pytest
 
 from tests import environment
+from tests.e2e.targets import TARGETS
 
 environment.prepare_test_process()
-pytest.register_assert_rewrite("tests.e2e.layouts", "tests.e2e.parity")
+pytest.register_assert_rewrite("tests.e2e.layouts", "tests.e2e.npu_checks", "tests.e2e.parity")
 
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--backend", choices=["host"], default="host", help="the backend of the engine tests"
+        "--backend", choices=list(TARGETS), default="host", help="the backend of the engine tests"
     )
 
 

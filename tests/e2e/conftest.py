@@ -4,27 +4,57 @@ import pytest
 
 from tests.e2e.engine import Node, serve
 from tests.e2e.hosts import two_hosts
+from tests.e2e.targets import TARGETS
 
 
-def _on_the_backend_under_test(launch, request, tmp_path_factory):
-    def start(*arguments, **settings):
+def _launcher(launch, target, tmp_path_factory):
+    def start(*arguments, devices=1, **settings):
+        if not target.has_devices(devices):
+            pytest.skip(f"needs {devices} devices")
         log = tmp_path_factory.mktemp("engine") / "server.log"
-        settings = {"HWPLUGIN_BACKEND": request.config.getoption("--backend"), **settings}
-        return launch(*arguments, log=log, **settings)
+        return launch(*arguments, log=log, **target.settings() | settings)
 
     return start
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("host_only") and item.config.getoption("--backend") != "host":
+        pytest.skip("tests the host backend")
+
+
 @pytest.fixture(scope="session")
-def start_engine(request, tmp_path_factory):
+def target(request):
+    return TARGETS[request.config.getoption("--backend")]
+
+
+@pytest.fixture(scope="session")
+def npu(target):
+    """The card if one is under test, and otherwise the emulator."""
+    return target if target.backend == "ascend" else TARGETS["ascend-emulated"]
+
+
+@pytest.fixture
+def emulated_npu(npu):
+    if not npu.is_emulated:
+        pytest.skip("needs the emulator's counters or chips")
+    return npu
+
+
+@pytest.fixture(scope="session")
+def start_engine(target, tmp_path_factory):
     """`with start_engine(model, *flags, **environment) as engine`."""
-    return _on_the_backend_under_test(serve, request, tmp_path_factory)
+    return _launcher(serve, target, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
-def start_node(request, tmp_path_factory):
+def start_npu_engine(npu, tmp_path_factory):
+    return _launcher(serve, npu, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def start_node(target, tmp_path_factory):
     """`node = start_node(model, *flags, host=host, **environment)`."""
-    return _on_the_backend_under_test(Node, request, tmp_path_factory)
+    return _launcher(Node, target, tmp_path_factory)
 
 
 @pytest.fixture

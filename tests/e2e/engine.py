@@ -72,7 +72,9 @@ def engine_environment(host=None, **settings):
     # nothing has asked the CUDA runtime for devices, which torch does unless they are all hidden.
     forked = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "CUDA_VISIBLE_DEVICES": "-1"}
     settings = {**forked, **(host.settings if host else {}), **settings}
-    return child_environment(VLLM_SERVER_DEV_MODE="1", PYTHONPATH=str(REPOSITORY), **settings)
+    return child_environment(
+        VLLM_SERVER_DEV_MODE="1", **{"PYTHONPATH": str(REPOSITORY), **settings}
+    )
 
 
 def _with_probe(flags):

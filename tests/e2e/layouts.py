@@ -17,10 +17,10 @@ DRAFT_TOKENS = 3
 
 def assert_parity(engine, model, new_tokens=12):
     reference = parity.load_reference(model)
-    parity.assert_float32_parity(reference, engine.greedy(PROMPTS, new_tokens))
+    parity.assert_parity(reference, engine.greedy(PROMPTS, new_tokens))
     hits = engine.metric("prefix_cache_hits_total")
     sharing_a_prefix = [PROMPTS[-1][:100] + prompt for prompt in PROMPTS[:3]]
-    parity.assert_float32_parity(reference, engine.greedy(sharing_a_prefix, 3))
+    parity.assert_parity(reference, engine.greedy(sharing_a_prefix, 3))
     assert engine.metric("prefix_cache_hits_total") > hits
 
 
@@ -48,7 +48,7 @@ def assert_multi_token_decode(engine, model):
         answers += engine.greedy([PROMPTS[-1][:64] + PROMPTS[1][:extra]], 2)
         answers += engine.greedy([PROMPTS[2][:extra]], 2)
     assert min(map(int, engine.ask_workers("multi_token_steps"))) >= len(answers)
-    parity.assert_float32_parity(parity.load_reference(model), answers)
+    parity.assert_parity(parity.load_reference(model), answers)
 
 
 def across_nodes(head, rank):

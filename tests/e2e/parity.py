@@ -36,10 +36,10 @@ def errors(reference, choices):
     return torch.tensor(gaps).abs()
 
 
-def assert_float32_parity(reference, choices):
+def assert_parity(reference, choices, tolerance=FLOAT32_TOLERANCE):
     largest = errors(reference, choices).max().item()
     print(f"largest gap: {largest:.2e}")
-    assert largest <= FLOAT32_TOLERANCE
+    assert largest <= tolerance
 
 
 def assert_close_on_average(engine, reference, prompts, new_tokens, tolerance):

@@ -4,17 +4,19 @@ from urllib.parse import urlsplit
 
 import torch
 from vllm.distributed import get_tp_group
+from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_ip
 
 from hwplugin import envs
 from hwplugin.backends.host.worker import HostWorker
 from hwplugin.patch import worker as worker_patches
 from tests.e2e.dcp_probe import DcpProbe
+from tests.e2e.npu_probe import NpuProbe
 
 SCALE_FAULT = 0.8
 
 
-class Probe(DcpProbe):
+class Probe(DcpProbe, NpuProbe):
     def _attention_layers(self):
         layers = self.vllm_config.compilation_config.static_forward_context.values()
         return [layer for layer in layers if hasattr(layer, "attn_backend")]
@@ -24,6 +26,8 @@ class Probe(DcpProbe):
             cache.untyped_storage().data_ptr(): cache.untyped_storage().nbytes()
             for cache in self.model_runner.kv_caches
         }
+        backend = current_platform.hwplugin_backend
+        ours = {patch.target for patch in worker_patches.PATCHES if backend in patch.backends}
         return {
             "worker": type(self).__name__,
             "runner": type(self.model_runner).__name__,
@@ -32,9 +36,10 @@ class Probe(DcpProbe):
             "patches_in_wrong_state": [
                 patch.name
                 for patch in worker_patches.PATCHES
-                if patch.is_applied() != ("host" in patch.backends)
+                if patch.is_applied() != (patch.target in ours)
             ],
             "cache_bytes": sum(storages.values()),
+            "device_bytes": current_platform.get_device_total_memory(),
             "cache_groups": len(self.model_runner.kv_cache_config.kv_cache_groups),
             "packed_weights": sum(weight.is_mkldnn for weight in self.get_model().parameters()),
             "threads": torch.get_num_threads(),

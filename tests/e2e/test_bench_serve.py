@@ -8,6 +8,8 @@ from hwplugin.errors import HwpluginError
 from tests.e2e.engine import SMOLLM2
 from tests.environment import child_environment
 
+pytestmark = pytest.mark.host_only
+
 
 def test_both_sides_generate_what_was_asked_for(monkeypatch):
     monkeypatch.setenv("HWPLUGIN_BACKEND", "host")

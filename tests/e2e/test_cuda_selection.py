@@ -9,7 +9,10 @@ import pytest
 from tests import stub_driver
 from tests.environment import HAS_NVIDIA_GPU, REPOSITORY, child_environment
 
-pytestmark = pytest.mark.skipif(HAS_NVIDIA_GPU, reason="the stub would meet a real driver")
+pytestmark = [
+    pytest.mark.host_only,
+    pytest.mark.skipif(HAS_NVIDIA_GPU, reason="the stub would meet a real driver"),
+]
 
 OURS = {
     "backend": "HWPLUGIN_TRITON_MLA",

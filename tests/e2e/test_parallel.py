@@ -2,9 +2,13 @@
 
 import json
 
+import pytest
+
 from tests.e2e import layouts
 from tests.e2e.hosts import wait_until
 from tests.e2e.layouts import FLAGS, across_nodes
+
+pytestmark = pytest.mark.host_only
 
 EPLB = {"window_size": 4, "step_interval": 6, "num_redundant_experts": 2}
 

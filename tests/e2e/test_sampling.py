@@ -1,4 +1,4 @@
-"""SmolLM2 in float32: parity, scheduling, and the effect of each sampling option."""
+"""SmolLM2 in the backend's finest type: parity, scheduling, and each sampling option's effect."""
 
 import json
 import re
@@ -11,8 +11,8 @@ import transformers
 from tests.e2e import parity
 from tests.e2e.engine import SMOLLM2
 
-CACHE_TOKENS = 320
-CACHE_BYTES = CACHE_TOKENS * 30 * 3 * 128 * 4  # layers, KV heads, key + value, float32
+CACHE_BLOCKS = 5
+VALUES_PER_TOKEN = 30 * 3 * 128  # layers, KV heads, key + value
 STEP_TOKENS = 64
 TEXT = (
     "The lighthouse keeper climbed the stairs each evening, counted the ships on the horizon, "
@@ -25,9 +25,18 @@ SAMPLES = 96
 
 
 @pytest.fixture(scope="module")
-def engine(start_engine):
-    flags = ("--dtype", "float32", "--max-num-batched-tokens", STEP_TOKENS, "--max-num-seqs", 32)
-    with start_engine(SMOLLM2, *flags, "--kv-cache-memory-bytes", CACHE_BYTES) as engine:
+def cache_bytes(target):
+    value_bytes = getattr(torch, target.finest_dtype).itemsize
+    return CACHE_BLOCKS * target.block_size * VALUES_PER_TOKEN * value_bytes
+
+
+@pytest.fixture(scope="module")
+def engine(start_engine, target, cache_bytes):
+    flags = ("--dtype", target.finest_dtype, "--kv-cache-memory-bytes", cache_bytes)
+    flags += ("--max-num-batched-tokens", STEP_TOKENS, "--max-num-seqs", 32)
+    if target.backend != "host":  # which fits the context to the cache unasked
+        flags += ("--max-model-len", "auto")
+    with start_engine(SMOLLM2, *flags) as engine:
         yield engine
 
 
@@ -65,35 +74,42 @@ def first_tokens(engine, prompt, **options):
     return [choice["token_ids"][0] for choice in choices]
 
 
-def test_cache_size_is_honoured_and_the_context_fitted_to_it(engine):
-    assert engine.ask_workers("describe")[0]["cache_bytes"] == CACHE_BYTES
+def test_cache_size_is_honoured_and_the_context_fitted_to_it(engine, target, cache_bytes):
+    assert engine.ask_workers("describe")[0]["cache_bytes"] == cache_bytes
     [model] = json.loads(engine.server.request("/v1/models")[1])["data"]
-    assert CACHE_TOKENS / 2 < model["max_model_len"] <= CACHE_TOKENS
+    assert CACHE_BLOCKS / 2 < model["max_model_len"] / target.block_size <= CACHE_BLOCKS
 
 
-def test_parity_with_chunked_prefill_and_a_prefix_hit(engine, reference, story):
-    parity.assert_float32_parity(reference, engine.greedy([story, story[:3], story[5:22]], 24))
+def test_parity_with_chunked_prefill_and_a_prefix_hit(engine, target, reference, story):
+    long = (story * 2)[: target.block_size + 16]
+    answers = engine.greedy([long, story[:3], story[5:22]], 24)
+    parity.assert_parity(reference, answers, target.tolerance)
     hits = engine.metric("prefix_cache_hits_total")
-    parity.assert_float32_parity(reference, engine.greedy([story[:70] + story[:4]], 8))
-    assert engine.metric("prefix_cache_hits_total") == hits + 64
+    parity.assert_parity(reference, engine.greedy([long[:-10] + story[:4]], 8), target.tolerance)
+    assert engine.metric("prefix_cache_hits_total") == hits + target.block_size
 
 
-def test_parity_across_preemption(engine, reference, story):
+def test_parity_across_preemption(engine, target, reference, story):
     preemptions = engine.metric("num_preemptions_total")
-    answers = engine.greedy([story[start : start + 30] for start in range(1, 7)], 50)
+    prompts = [(story * 2)[start:][: target.block_size - 34] for start in range(1, 7)]
+    answers = engine.greedy(prompts, 50)
     assert engine.metric("num_preemptions_total") > preemptions
-    parity.assert_float32_parity(reference, answers)
+    parity.assert_parity(reference, answers, target.tolerance)
 
 
-def test_prompt_logprobs_across_chunks(engine, reference, story):
+def test_prompt_logprobs_across_chunks(engine, target, reference, story):
     reported = engine.complete(story, max_tokens=1, prompt_logprobs=2)["prompt_logprobs"]
     expected = parity.reference_logprobs(reference, story)[:-1]
     assert reported[0] is None
     for row, token, entries in zip(expected, story[1:], reported[1:], strict=True):
-        assert set(map(int, entries)) == {token, *row.topk(2).indices.tolist()}
+        assert str(token) in entries
         for other, entry in entries.items():
-            assert entry["logprob"] == pytest.approx(row[int(other)].item(), abs=1e-3)
-        assert entries[str(token)]["rank"] == pytest.approx((row >= row[token]).sum().item(), abs=1)
+            assert entry["logprob"] == pytest.approx(row[int(other)].item(), abs=target.tolerance)
+        # Tokens within the tolerance of each other may swap places.
+        best = row[list(map(int, entries))].topk(2).values
+        assert best.tolist() == pytest.approx(row.topk(2).values.tolist(), abs=target.tolerance)
+        lowest, highest = ((row >= row[token] + way * target.tolerance).sum() for way in (1, -1))
+        assert lowest <= entries[str(token)]["rank"] <= highest
 
 
 def test_a_seed_gives_the_same_answer_alone_and_in_a_batch(engine, opening, story):
@@ -134,7 +150,7 @@ def test_min_p_cuts_relative_to_the_best_token(engine, opening, next_probabiliti
 @pytest.mark.parametrize(
     "penalty", [{"repetition_penalty": 1.8}, {"frequency_penalty": 2.0}, {"presence_penalty": 2.0}]
 )
-def test_penalties_follow_their_formulas(engine, reference, tokenizer, penalty):
+def test_penalties_follow_their_formulas(engine, target, reference, tokenizer, penalty):
     prompt = tokenizer.encode("A list of colours: red, blue,")
     answer = engine.complete(prompt, max_tokens=24, **GREEDY, **penalty)["token_ids"]
     assert answer != engine.complete(prompt, max_tokens=24, **GREEDY)["token_ids"]
@@ -146,7 +162,7 @@ def test_penalties_follow_their_formulas(engine, reference, tokenizer, penalty):
         for token, count in Counter(answer[:step]).items():
             logits[token] -= penalty.get("frequency_penalty", 0) * count
             logits[token] -= penalty.get("presence_penalty", 0)
-        assert answer[step] == logits.argmax()
+        assert logits[answer[step]] >= logits.max() - target.tolerance
 
 
 def test_logit_bias_bans_and_forces(engine, opening, next_probabilities):

@@ -40,19 +40,24 @@ def assert_still_serves(engine):
     assert "Paris" in engine.chat(QUESTION, max_tokens=12, temperature=0)
 
 
-def test_it_runs_on_our_classes_with_a_modest_cache(engine):
+def test_it_runs_on_our_classes(engine, target):
     assert_still_serves(engine)
     [worker] = engine.ask_workers("describe")
-    assert (worker["worker"], worker["runner"]) == ("HostWorker", "HostModelRunner")
+    assert (worker["worker"], worker["runner"]) == target.classes
+    assert worker["patches_in_wrong_state"] == []
+
+
+@pytest.mark.host_only
+def test_host_packs_its_weights_and_takes_a_modest_cache(engine):
+    [worker] = engine.ask_workers("describe")
     assert worker["attention"] == ["HWPLUGIN_HOST_ATTN"]
     assert worker["packed_weights"] == (30 * 4 + 1) * torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    assert worker["patches_in_wrong_state"] == []
     assert 0 < worker["cache_bytes"] <= 4 << 30
 
 
-def test_the_log_gives_each_choice_and_warning_once(engine):
-    assert engine.log.count("hwplugin uses its host backend: HWPLUGIN_BACKEND=host") == 1
-    assert engine.log.count("hwplugin uses HWPLUGIN_HOST_ATTN") == 1
+def test_the_log_gives_each_choice_and_warning_once(engine, target):
+    assert engine.log.count(f"hwplugin uses its {target.backend} backend: HWPLUGIN_BACKEND=") == 1
+    assert engine.log.count(f"hwplugin uses HWPLUGIN_{target.backend.upper()}_ATTN") == 1
     assert engine.log.count("Did you mean HWPLUGIN_MLA_BACKEND?") == 1
 
 

@@ -4,8 +4,12 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from hwplugin.bench.server import VLLM_COMMAND
 from tests.environment import child_environment
+
+pytestmark = pytest.mark.host_only
 
 TIME_LIMIT = 120
 PLATFORM = "from vllm.platforms import current_platform as p; print(type(p).__module__)"
@@ -51,9 +55,9 @@ def test_a_wrong_vllm_version_stops_vllm_serve(tmp_path):
     assert "found 0.34.0. Run `pip install vllm==0.35.0`" in last_error(result)
 
 
-def test_a_backend_that_this_release_lacks_is_refused():
+def test_ascend_without_its_stack_stops_vllm():
     result = run(sys.executable, "-c", PLATFORM, HWPLUGIN_BACKEND="ascend")
-    assert "has no ascend backend" in last_error(result)
+    assert "torch-npu is not installed" in last_error(result)
 
 
 def test_off_leaves_vllm_its_own_platform():

@@ -5,6 +5,8 @@ import pytest
 from tests.e2e import parity
 from tests.e2e.tiny_models import FLAGS, PROMPT_LENGTHS, VOCAB_SIZE
 
+pytestmark = pytest.mark.host_only
+
 NEW_TOKENS = 20
 BF16_MEAN_TOLERANCE = 0.04
 PROMPTS = parity.random_prompts(PROMPT_LENGTHS, VOCAB_SIZE)
@@ -19,10 +21,10 @@ def test_mla_parity_in_float32(start_engine, tiny_model, name, path):
     with start_engine(model, *FLAGS, "--dtype", "float32", HWPLUGIN_MLA_BACKEND=path) as engine:
         assert engine.ask_workers("describe")[0]["attention"] == [MLA_PATHS[path]]
         assert ("matches its reference" in engine.log) == (path == "triton")
-        parity.assert_float32_parity(reference, engine.greedy(PROMPTS, NEW_TOKENS))
+        parity.assert_parity(reference, engine.greedy(PROMPTS, NEW_TOKENS))
 
         sharing_a_prefix = [PROMPTS[-1][:100] + prompt for prompt in PROMPTS[:3]]
-        parity.assert_float32_parity(reference, engine.greedy(sharing_a_prefix, 4))
+        parity.assert_parity(reference, engine.greedy(sharing_a_prefix, 4))
         assert engine.metric("prefix_cache_hits_total") >= 3 * 96
 
         with engine.planted_fault():
@@ -50,7 +52,7 @@ def test_sliding_and_full_layers_with_a_soft_cap(start_engine, tiny_model):
         [worker] = engine.ask_workers("describe")
         assert worker["attention"] == ["HWPLUGIN_TORCH_ATTN"]
         assert (worker["cache_groups"], worker["packed_weights"], worker["threads"]) == (2, 0, 3)
-        parity.assert_float32_parity(parity.load_reference(model), engine.greedy(PROMPTS, 40))
+        parity.assert_parity(parity.load_reference(model), engine.greedy(PROMPTS, 40))
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
@@ -73,4 +75,4 @@ def test_one_ranks_faulty_kernel_moves_all_ranks_off_it(start_engine, tiny_model
         assert [worker["attention"] for worker in workers] == [["HWPLUGIN_TORCH_MLA"]] * 2
         assert [worker["communicator"] for worker in workers] == ["HostCommunicator"] * 2
         assert [worker["patches_in_wrong_state"] for worker in workers] == [[], []]
-        parity.assert_float32_parity(parity.load_reference(model), engine.greedy(PROMPTS, 8))
+        parity.assert_parity(parity.load_reference(model), engine.greedy(PROMPTS, 8))

@@ -90,6 +90,8 @@ def _fill(name, operator, args, kwargs, result, reference):
     if outputs and outputs[0].is_meta:
         return result
     _check_dtypes(name, args, kwargs, outputs)
+    if kwargs.get("alpha", 1) != 1 and outputs[0].dtype == torch.int32:
+        raise ContractError(f"{name} with an alpha computes int32 in float32 (ops-math, aclnn_add)")
     tasks = graphs.recording()
     # A captured copy reads pinned memory when it is replayed; other host tensors are scalars.
     frozen = tasks is not None and name not in _COPIES

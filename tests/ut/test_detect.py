@@ -45,6 +45,16 @@ class Machine:
     def install_driver(self, *arguments):
         stub_driver.build(self.root / "lib", *arguments)
 
+    def install_ascend_stack(self, cuda=None):
+        """Returns what CANN's set_env.sh would set."""
+        self.write("dev/davinci0")
+        self.install("torch-npu", "2.14.0")
+        self.install("torch", "2.14.0")
+        self.write("site/torch/version.py", f"cuda = {cuda!r}")
+        library = self.root / "lib/libascendcl.so"
+        subprocess.run(["gcc", "-shared", "-x", "c", "/dev/null", "-o", library], check=True)
+        return {"ASCEND_HOME_PATH": str(self.root), "STUB_GPU_COUNT": "0"}
+
     def detect(self, **settings):
         paths = {"LD_LIBRARY_PATH": f"{self.root}/lib", "PYTHONPATH": f"{self.root}/site"}
         command = [sys.executable, "-c", DETECT, self.root]
@@ -74,10 +84,30 @@ def test_driver_libraries_without_a_device_mean_host(machine, stub):
 
 def test_cuda_comes_before_ascend_and_ascend_before_host(machine):
     machine.install_driver()
-    machine.write("dev/davinci0")
+    cann = machine.install_ascend_stack()
     assert machine.detect(STUB_GPU_COUNT="8").startswith("cuda: the NVIDIA driver reports 8")
-    assert machine.detect(STUB_GPU_COUNT="0").startswith("ascend: an Ascend NPU is present")
+    assert machine.detect(**cann).startswith("ascend: an Ascend NPU is present")
     assert machine.detect(HWPLUGIN_BACKEND="host").startswith("host: HWPLUGIN_BACKEND=host")
+
+
+@needs_no_driver
+def test_each_fault_of_an_ascend_stack_is_named(machine):
+    machine.add_pci_device("0x19e5", "0x120000")
+    assert "torch-npu is not installed" in machine.detect()
+    cann = machine.install_ascend_stack(cuda="13.0")
+    assert "built for CUDA 13.0, beside which torch_npu aborts" in machine.detect(**cann)
+    machine.install_ascend_stack()
+    assert "ASCEND_HOME_PATH is unset). Run `source set_env.sh`" in machine.detect(
+        ASCEND_HOME_PATH=""
+    )
+    assert machine.detect(**cann, ASCEND_RT_VISIBLE_DEVICES="0,2,10").startswith("ascend:")
+    for ids in ("1,0", "0, 1", "0,0", "all"):
+        assert "silently drop devices" in machine.detect(**cann, ASCEND_RT_VISIBLE_DEVICES=ids)
+    machine.install("vllm-ascend", "0.35.0")
+    assert "vllm-ascend is installed too" in machine.detect(**cann)
+    assert machine.detect(**cann, VLLM_PLUGINS="hwplugin").startswith("ascend:")
+    (machine.root / "lib/libascendcl.so").unlink()
+    assert "CANN does not load" in machine.detect(**cann, VLLM_PLUGINS="hwplugin")
 
 
 def test_hidden_gpus_are_still_cuda(machine):

@@ -4,10 +4,12 @@ The runner kernels' signatures are held by tests/ut/runner_kernels/test_contract
 """
 
 import ast
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,10 +19,19 @@ import hwplugin
 from hwplugin.common import dcp, requests
 from hwplugin.patch import platform, worker
 from hwplugin.patch.registry import ABSENT, OPAQUE, signature_of
-from tests.environment import REPOSITORY
+from tests import emulator
+from tests.environment import REPOSITORY, child_environment
 
-PATCHES = (*platform.PATCHES, *platform.RAY_PATCHES, *worker.PATCHES)
-NEEDS_A_DRIVER = "hwplugin.backends.cuda.platform"  # tests/e2e/test_cuda_selection.py loads it
+HAS_TORCH_NPU = importlib.util.find_spec("torch_npu") is not None
+# tests/e2e/test_cuda_selection.py loads the first, and the last test here the others.
+UNIMPORTABLE = ("hwplugin.backends.cuda.platform",)
+if not HAS_TORCH_NPU:
+    UNIMPORTABLE += ("hwplugin.backends.ascend", "torch_npu")
+PATCHES = [
+    patch
+    for patch in (*platform.PATCHES, *platform.RAY_PATCHES, *worker.PATCHES)
+    if not patch.replacement.startswith(UNIMPORTABLE)
+]
 NODES = [
     node
     for path in (REPOSITORY / "hwplugin").rglob("*.py")
@@ -42,6 +53,7 @@ PRIVATE_NAMES = {
     "_init_workspace_and_model_runner": _WORKER,
     "_k_scale": "vllm.v1.attention.backend:AttentionLayer",
     "_make_model_runner": _WORKER,
+    "_match_cos_sin_cache_dtype": "vllm.model_executor.layers.rotary_embedding.base",
     "_maybe_get_memory_pool_context": _WORKER,
     "_num_dirty_rows": _BLOCK_TABLES,
     "_sample_random": "vllm.v1.worker.gpu.sample.sampler:Sampler",
@@ -49,20 +61,23 @@ PRIVATE_NAMES = {
     "_slot_mapping_enabled": _BLOCK_TABLES,
     "_validate_triton": _WORKER,
 }
-# Python's, and torch's oneDNN operators and subclass switch, which the engine tests run.
+# Python's, torch's and torch_npu's, which the engine tests run.
 NOT_VLLMS = {
     "_C",
     "_asdict",
     "_is_mkldnn_bf16_supported",
     "_is_mkldnn_fp16_supported",
     "_linear_pointwise",
+    "_npu_fused_infer_attention_score_get_max_workspace",
+    "_npu_fused_infer_attention_score_v2_get_max_workspace",
     "_reorder_linear_weight",
+    "_weak_ref_tensor",
 }
 
 
 def subclasses_of_vllm():
     for module in pkgutil.walk_packages(hwplugin.__path__, "hwplugin."):
-        if module.name != NEEDS_A_DRIVER:
+        if not module.name.startswith(UNIMPORTABLE):
             for cls in vars(importlib.import_module(module.name)).values():
                 if inspect.isclass(cls) and cls.__module__ == module.name and vllm_bases(cls):
                     yield cls
@@ -113,8 +128,9 @@ def test_overrides_take_the_parameters_of_what_they_override():
             ours, theirs = getattr(cls, name, None), getattr(vllm_bases(cls)[0], name, None)
             if inspect.isroutine(ours) and inspect.isroutine(theirs) and name != "__init__":
                 compared += 1
-                mine = signature_of(ours)
-                if mine != signature_of(theirs) and not mine.endswith("args, kwargs)"):
+                mine, base = signature_of(ours), signature_of(theirs)
+                takes_anything = mine.endswith("args, kwargs)") or base == "(self, args, kwargs)"
+                if mine != base and not takes_anything:
                     mismatches.append(f"{cls.__name__}.{name}{mine}")
     assert mismatches == []
     assert compared > 50
@@ -137,9 +153,11 @@ def test_a_patch_fits_its_target_and_can_be_undone(patch):
 
 def test_registered_names_are_the_ones_that_vllm_looks_up():
     for attention in platform.ATTENTION_BACKENDS:
-        assert pkgutil.resolve_name(attention.path).get_name() == attention.name
+        if not attention.path.startswith(UNIMPORTABLE):
+            assert pkgutil.resolve_name(attention.path).get_name() == attention.name
     for layer in worker.LAYERS:
-        assert vllm_bases(pkgutil.resolve_name(layer.path))[0].__name__ == layer.name
+        if not layer.path.startswith(UNIMPORTABLE):
+            assert vllm_bases(pkgutil.resolve_name(layer.path))[0].__name__ == layer.name
 
 
 def test_the_ray_patch_keeps_vllms_own_variables():
@@ -160,3 +178,22 @@ def test_request_limits_equal_the_samplers_buffers():
     assert requests.MAX_ALLOWED_TOKEN_IDS == logit_bias.MAX_NUM_ALLOWED_TOKEN_IDS
     assert requests.MAX_LOGIT_BIAS_TOKENS == logit_bias.MAX_NUM_LOGIT_BIAS_TOKENS
     assert requests.MAX_STOP_TOKEN_IDS == logit_bias.MAX_NUM_STOP_TOKEN_IDS
+
+
+@pytest.mark.skipif(HAS_TORCH_NPU, reason="the tests above have covered the Ascend backend")
+def test_all_this_holds_for_the_ascend_backend():
+    settings = {**emulator.environment(), "HWPLUGIN_BACKEND": "ascend"}
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--disable-warnings",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+    ]
+    result = subprocess.run(
+        command, env=child_environment(**settings), capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout

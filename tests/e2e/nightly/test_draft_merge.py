@@ -3,7 +3,11 @@
 import contextlib
 from unittest import mock
 
+import pytest
+
 from hwplugin.bench.ranks import RankPool
+
+pytestmark = pytest.mark.host_only
 
 
 @contextlib.contextmanager
@@ -11,7 +15,7 @@ def loaded_worker(rank, world, rendezvous, model):
     from vllm import EngineArgs
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    from hwplugin.backends.host import limits
+    from hwplugin.portable import limits
 
     with mock.patch.object(limits, "LIMITS", ()):
         config = EngineArgs(

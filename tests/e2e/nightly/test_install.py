@@ -10,6 +10,8 @@ from hwplugin.bench.server import running_server
 from tests.e2e.engine import SMOLLM2, Engine
 from tests.environment import REPOSITORY, child_environment
 
+pytestmark = pytest.mark.host_only
+
 
 def uv(*arguments):
     subprocess.run([sys.executable, "-m", "uv", *map(str, arguments)], check=True)

@@ -11,6 +11,8 @@ from tests.e2e import layouts, parity
 from tests.e2e.layouts import FLAGS, PROMPTS
 from tests.environment import child_environment
 
+pytestmark = pytest.mark.host_only
+
 DCP2 = ("-tp", 2, "-dcp", 2)
 BF16_MEAN_TOLERANCE = 0.04
 
@@ -72,7 +74,7 @@ def test_the_route_around_combine(start_engine, tiny_model):
         layouts.assert_parity(engine, model)
         # From eight tokens a step, the projection comes before the merge.
         eight = parity.random_prompts([3] * 8, 512)
-        parity.assert_float32_parity(parity.load_reference(model), engine.greedy(eight, 30))
+        parity.assert_parity(parity.load_reference(model), engine.greedy(eight, 30))
         seen = layouts.watched_matmuls(engine, eight, 30)
     assert max(matmul["tokens"] for matmul in seen) == 8
     assert all(matmul["apart"] for matmul in seen)

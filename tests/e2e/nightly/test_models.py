@@ -6,6 +6,8 @@ import transformers
 from tests.e2e import parity
 from tests.e2e.tiny_models import FLAGS, PROMPT_LENGTHS, VOCAB_SIZE
 
+pytestmark = pytest.mark.host_only
+
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = parity.random_prompts(PROMPT_LENGTHS, VOCAB_SIZE)
 FP8_MEAN_TOLERANCE = 0.06
@@ -20,7 +22,7 @@ def test_granite_moe_parity(start_engine):
         assert "reduced max_model_len from 131072" in engine.log
         answers = engine.greedy([tokenizer.encode(text) for text in texts], 24)
     assert "Paris" in answers[0]["text"]
-    parity.assert_float32_parity(parity.load_reference(GRANITE), answers)
+    parity.assert_parity(parity.load_reference(GRANITE), answers)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +39,7 @@ def test_granite_moe_parity(start_engine):
 def test_tiny_model_parity(start_engine, tiny_model, name, flags):
     model = tiny_model(name)
     with start_engine(model, *FLAGS, "--dtype", "float32", *flags) as engine:
-        parity.assert_float32_parity(parity.load_reference(model), engine.greedy(PROMPTS, 40))
+        parity.assert_parity(parity.load_reference(model), engine.greedy(PROMPTS, 40))
 
 
 @pytest.mark.parametrize("path", ["torch", "triton"])

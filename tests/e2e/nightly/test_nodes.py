@@ -13,6 +13,8 @@ from tests.e2e.engine import engine_environment
 from tests.e2e.hosts import INTERFACE, wait_until
 from tests.e2e.layouts import FLAGS, across_nodes
 
+pytestmark = pytest.mark.host_only
+
 START_SECONDS = 300
 RAY_PORT = 6379
 RAY_TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex()}

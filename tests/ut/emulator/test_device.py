@@ -85,6 +85,8 @@ def test_what_a_card_lacks_is_an_error():
     for dtype in (torch.float64, torch.float8_e4m3fn):
         with pytest.raises(RuntimeError, match="arithmetic"):
             x.to(dtype)
+    with pytest.raises(RuntimeError, match="computes int32 in float32"):
+        x.int().add_(x.int(), alpha=2)
     with pytest.raises(RuntimeError, match="CPU fallback is disabled"):
         torch.special.bessel_j0(x)
     with pytest.raises(RuntimeError, match="device"):

@@ -9,10 +9,9 @@ WORLD = 3  # not a power of two
 
 
 @pytest.fixture(scope="package")
-def on_ranks(request):
+def on_ranks():
     """`on_ranks(function, *arguments)` runs `function(rank, *arguments)` in real rank processes."""
-    backend = request.config.getoption("--backend")
-    settings = {"HWPLUGIN_BACKEND": backend, "HWPLUGIN_RANK_TIMEOUT": "5"}
+    settings = {"HWPLUGIN_BACKEND": "host", "HWPLUGIN_RANK_TIMEOUT": "5"}
     pools = []
 
     def run(function, *arguments):

@@ -1,0 +1,47 @@
+"""What the Ascend backend refuses, before any engine starts."""
+
+import json
+import shutil
+import sys
+
+from tests.e2e.test_startup import CONFIGURE, run
+
+W4A16 = {"config_groups": {"g": {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 4}}}}
+QUANTISED = "any quantisation but dynamic W8A8 int8"
+REFUSED_ON_ASCEND = (
+    (QUANTISED, {"quant_method": "fp8", "activation_scheme": "dynamic"}),
+    (QUANTISED, {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}),
+    (
+        QUANTISED,
+        {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True},
+    ),
+    (QUANTISED, {"quant_method": "compressed-tensors", "format": "pack-quantized", **W4A16}),
+    ("float32", {"dtype": "float32"}),
+    ("a quantised KV cache", {"kv_cache_dtype": "fp8"}),
+    ("a block size other than 128", {"block_size": 16}),
+    ("more than 4096 requests", {"max_num_seqs": 5000, "max_num_batched_tokens": 5000}),
+    ("LoRA", {"enable_lora": True}),
+)
+
+
+def test_what_ascend_cannot_do_is_refused_before_an_engine_starts(tiny_model, npu):
+    cases = [
+        {"hf_overrides": {"quantization_config": case}} if "quant_method" in case else case
+        for _, case in REFUSED_ON_ASCEND
+    ]
+    command = (sys.executable, "-c", CONFIGURE, tiny_model("deepseek_v3"), json.dumps([{}, *cases]))
+    result = run(*command, **npu.settings())
+    plain, *verdicts = (line for line in result.stdout.splitlines() if line.startswith("verdict:"))
+    assert plain == "verdict: accepted"
+    for (feature, _), verdict in zip(REFUSED_ON_ASCEND, verdicts, strict=True):
+        assert "UnsupportedError" in verdict
+        assert feature in verdict
+
+
+def test_a_modelslim_checkpoint_is_refused(tiny_model, npu, tmp_path):
+    model = shutil.copytree(tiny_model("deepseek_v3"), tmp_path / "model")
+    (model / "quant_model_description.json").write_text("{}")
+    # As on a real host, `import torch` loads torch_npu here.
+    settings = {**npu.settings(), "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
+    result = run(sys.executable, "-c", CONFIGURE, model, "[{}]", **settings)
+    assert "ModelSlim" in result.stdout, result.stderr

@@ -21,9 +21,9 @@ def built_wheel(folder):
     uv("build", "--quiet", "--out-dir", folder, REPOSITORY)  # by way of the source archive
     [wheel] = folder.glob("*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert all(
-            name.endswith((".py", ".c")) or ".dist-info/" in name for name in archive.namelist()
-        )
+        shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
+    sources = {f"hwplugin/csrc/{path.name}" for path in (REPOSITORY / "hwplugin/csrc").iterdir()}
+    assert {name for name in shipped if not name.endswith(".py")} == sources
     return wheel
 
 

@@ -1,6 +1,7 @@
 """One contract for every communicator, between real processes.
 
-Without a GPU, the CUDA communicator runs over gloo, as it does over NCCL when PyNCCL is off.
+The CUDA communicator runs over gloo, as it does over NCCL when PyNCCL is off. Ascend's runs through
+torch_npu's HCCL process group.
 """
 
 import contextlib
@@ -18,10 +19,21 @@ from hwplugin.kernels import head_major
 COMMUNICATORS = (
     "hwplugin.backends.host.communicator.HostCommunicator",
     "hwplugin.backends.cuda.communicator.CudaCommunicator",
+    "hwplugin.backends.ascend.communicator.AscendCommunicator",
 )
 # In the second, a rank's place in the group is not its rank.
 GROUPS = ((0, 1, 2), (1, 2))
 UNEVEN_SIZES = ((4, 1, 2), (3, 0, 5), (2, 2, 2))
+
+
+@pytest.fixture(params=COMMUNICATORS, ids=lambda path: path.rpartition(".")[2])
+def class_path(request):
+    return request.param
+
+
+@pytest.fixture
+def on_its_ranks(request, class_path):
+    return request.getfixturevalue("on_npu_ranks" if "ascend" in class_path else "on_ranks")
 
 
 def own(place, *shape):
@@ -138,9 +150,8 @@ def check_a_clause(rank, class_path, members, clause):
 
 @pytest.mark.parametrize("clause", CONTRACT, ids=lambda clause: clause.__name__)
 @pytest.mark.parametrize("members", GROUPS, ids=str)
-@pytest.mark.parametrize("class_path", COMMUNICATORS, ids=lambda path: path.rpartition(".")[2])
-def test_contract(on_ranks, class_path, members, clause):
-    assert sum(on_ranks(check_a_clause, class_path, members, clause)) == len(members)
+def test_contract(on_its_ranks, class_path, members, clause):
+    assert sum(on_its_ranks(check_a_clause, class_path, members, clause)) == len(members)
 
 
 @contextlib.contextmanager
@@ -183,9 +194,8 @@ def check_experts(rank, class_path, sizes):
 
 
 @pytest.mark.parametrize("sizes", [(4, 1, 2), (2, 2, 2)], ids=str)
-@pytest.mark.parametrize("class_path", COMMUNICATORS, ids=lambda path: path.rpartition(".")[2])
-def test_expert_dispatch_and_combine(on_ranks, class_path, sizes):
-    assert on_ranks(check_experts, class_path, sizes) == [sum(sizes)] * len(sizes)
+def test_expert_dispatch_and_combine(on_its_ranks, class_path, sizes):
+    assert on_its_ranks(check_experts, class_path, sizes) == [sum(sizes)] * len(sizes)
 
 
 def test_cuda_keeps_vllms_all_reduce_and_expert_paths():

@@ -70,6 +70,11 @@ def test_results_are_right_and_head_major(on_ranks, merge, kernels, dtype, natur
     assert on_ranks(check_results, merge, kernels, dtype, natural_log) == [[0, 2, DIM]] * 3
 
 
+@pytest.mark.parametrize("merge", ["a2a", "ag_rs"])
+def test_results_on_npus(on_npu_ranks, merge):
+    assert on_npu_ranks(check_results, merge, "torch", torch.bfloat16, True) == [[0, 2, DIM]] * 3
+
+
 def mismatch_in_pieces(rank, merge):
     with settings(merge):
         manager = installed_layer(rank).dcp_manager
@@ -267,3 +272,9 @@ def test_the_benchmark_times_every_merge(on_ranks):
         *MERGES,
     }
     assert set(reports[0]["skipped"]) <= {"vllm a2a"}
+
+
+def test_the_benchmark_on_npus_says_why_it_leaves_peer_out(on_npu_ranks):
+    [report, *_] = on_npu_ranks(measure, Workload(3, [2], HEADS, DIM, "bfloat16", 1, 1))
+    assert list(report["seconds"][2]) == ["vllm", "a2a", "ag_rs"]
+    assert "no peer merge" in report["skipped"]["peer"]

@@ -55,6 +55,13 @@ def against_rotary(heads: int, dim: int, amplitude: float) -> str | None:
     return "its cosines exceed 1" if amplitude > 1 else None
 
 
+def against_int8_linear(inputs: int, outputs: int, is_mla_projection: bool) -> str | None:
+    if max(inputs, outputs) > MAX_ROW_ELEMENTS:
+        return f"it maps {inputs} values to {outputs}"
+    # Decode keeps that weight wide anyway.
+    return "vLLM would cast the input of MLA's kv_b_proj to int8" if is_mla_projection else None
+
+
 def against_gating(
     experts: int, groups: int, scoring: str, has_bias: bool, renormalize: bool
 ) -> str | None:

@@ -12,7 +12,8 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.layers.quantization.utils.w8a8_utils import convert_to_channelwise
 from vllm.model_executor.utils import replace_parameter
 
-from hwplugin.backends.ascend import ops
+from hwplugin.backends.ascend import contracts, ops
+from hwplugin.backends.ascend.fallback import is_fused
 from hwplugin.backends.ascend.moe import FusedExperts
 from hwplugin.errors import UnsupportedError
 
@@ -32,8 +33,9 @@ class AscendInt8Linear(Int8ScaledMMLinearKernel):
         weight, scale = layer.weight.data, layer.weight_scale.data
         if not self.config.is_channelwise:
             scale = convert_to_channelwise(scale, layer.logical_widths)
-        if getattr(layer, "is_mla_kv_b_proj", False):
-            # vLLM casts this layer's input to its weight's type, and decode keeps it wide anyway.
+        is_mla_projection = getattr(layer, "is_mla_kv_b_proj", False)
+        objection = contracts.against_int8_linear(weight.shape[1], len(weight), is_mla_projection)
+        if not is_fused("an int8 layer, widened,", objection):
             replace_parameter(layer, "weight", (weight * scale).to(layer.params_dtype))
             return
         replace_parameter(layer, "weight", weight.T.contiguous())

@@ -80,6 +80,7 @@ def join(rank: int, world: int, rendezvous: str) -> Iterator[Rank]:
         )
         distributed.initialize_model_parallel(world, decode_context_model_parallel_size=world)
         yield Rank(config, device, distributed.get_dcp_group())
+        distributed.destroy_model_parallel()
 
 
 def measure(rank: Rank, workload: Workload) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A process for each rank on this machine, kept alive to run functions in step."""
 
+import contextlib
 import multiprocessing
 import os
 import pkgutil
@@ -14,6 +15,7 @@ from typing import Any, Self
 from hwplugin.errors import CommunicationError, HwpluginError
 
 CALL_SECONDS = 900
+EXIT_SECONDS = 10
 
 
 class RankPool:
@@ -55,8 +57,12 @@ class RankPool:
             pipe.send((function, arguments))
         return self._collect()
 
-    def close(self) -> None:
+    def close(self, seconds: float = EXIT_SECONDS) -> None:
+        """An idle rank leaves by itself once its pipe closes, and frees its shared memory."""
+        for pipe in self._pipes:
+            pipe.close()
         for process in self._processes:
+            process.join(seconds)
             process.kill()
             process.join()
         self._folder.cleanup()
@@ -73,7 +79,7 @@ class RankPool:
                     if pipe in ready:
                         results[rank] = _receive(pipe, rank)
         except BaseException:
-            self.close()
+            self.close(seconds=0)
             raise
         return [results[rank] for rank in sorted(results)]
 
@@ -96,11 +102,10 @@ def _serve(
     try:
         with pkgutil.resolve_name(join)(*place, **options) as state:
             pipe.send((None, None))
-            while True:
-                function, arguments = pipe.recv()
-                pipe.send((pkgutil.resolve_name(function)(state, *arguments), None))
-    except EOFError:  # the caller has gone
-        return
+            with contextlib.suppress(EOFError):  # the caller has closed the pool
+                while True:
+                    function, arguments = pipe.recv()
+                    pipe.send((pkgutil.resolve_name(function)(state, *arguments), None))
     except HwpluginError as error:
         pipe.send((None, error))
     except Exception:

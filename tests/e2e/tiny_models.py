@@ -1,5 +1,7 @@
 """Tiny random models of the real architectures. MLA ones keep the real head sizes."""
 
+import zlib
+
 import torch
 import transformers
 
@@ -67,6 +69,12 @@ _CONFIGS = {
         "attn_logit_softcapping": 5.0,
         "query_pre_attn_scalar": 32,
     },
+    "glm4_moe": {
+        **_GROUPED_QUERIES,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+    },
     "glm4_moe_lite": {**_DEEPSEEK, "q_lora_rank": 64, "qk_nope_head_dim": 192, "v_head_dim": 256},
     "llama4_text": {
         **_GROUPED_QUERIES,
@@ -95,7 +103,7 @@ _CONFIGS = {
 
 
 def build(name, root, **changes):
-    folder = root / "-".join([name, *(f"{key}={value}" for key, value in changes.items())])
+    folder = root / (f"{name}-{zlib.crc32(repr(changes).encode()):x}" if changes else name)
     if not folder.exists():
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(name, **(_COMMON | _CONFIGS[name] | changes))

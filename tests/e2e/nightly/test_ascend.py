@@ -11,6 +11,9 @@ from tests.e2e.npu_checks import DEEPSEEK, DENSE_OPERATORS, MLA_OPERATORS, MOE_O
 FLAGS = (*checks.FLAGS, *checks.SMALL_CACHE, "--dtype", "float16")
 LLAMA = {"name": "mistral", "sliding_window": None}
 PREFILL, DECODE = "npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"
+_STRETCHED = {"rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 128}
+DEEPSEEK_YARN = {**_STRETCHED, "rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0}
+LLAMA3_ROPE = {**_STRETCHED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 GRAPHS = {"HWPLUGIN_ASCEND_GRAPHS": "1"}
 
 
@@ -37,8 +40,11 @@ def test_model(start_npu_engine, npu, tiny_model, model, operators, dtype):
         ({"name": "deepseek_v2"}, MLA_OPERATORS),
         ({"name": "minimax_m2"}, MOE_OPERATORS),
         ({**DEEPSEEK, "num_attention_heads": 6, "num_key_value_heads": 6}, MLA_OPERATORS),
+        ({**DEEPSEEK, "rope_parameters": DEEPSEEK_YARN}, MLA_OPERATORS),
+        ({**LLAMA, "rope_parameters": LLAMA3_ROPE}, DENSE_OPERATORS),
+        ({"name": "glm4_moe", "partial_rotary_factor": 0.5}, MOE_OPERATORS),
     ],
-    ids=["softmax gating", "sigmoid gating", "padded heads"],
+    ids=["softmax gating", "sigmoid gating", "padded heads", "yarn", "llama 3", "half rotated"],
 )
 def test_variant(start_npu_engine, tiny_model, model, operators):
     with start_npu_engine(tiny_model(**model), *FLAGS) as engine:

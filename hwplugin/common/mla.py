@@ -1,5 +1,6 @@
 """What our MLA attention backends have in common, whatever their decode kernel."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -74,6 +75,11 @@ class PluginMLAImpl(MLACommonImpl):
         super().__init__(*args, **kwargs)
         # An fp8 cache is widened as it is read, so queries keep their precision.
         self.supports_quant_query_input = False
+
+    def latent_and_rope(self, q: DecodeQuery) -> Sequence[torch.Tensor]:
+        return (
+            q if isinstance(q, tuple) else q.split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
+        )
 
     def cache_scale(self, layer: AttentionLayer) -> torch.Tensor | None:
         return layer._k_scale if is_quantized_kv_cache(self.kv_cache_dtype) else None

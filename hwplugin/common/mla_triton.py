@@ -57,9 +57,7 @@ class TritonMLAImpl(PluginMLAImpl):
         attn_metadata: PluginMLAMetadata,
         layer: AttentionLayer,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        q_latent, q_rope = (
-            q if isinstance(q, tuple) else q.split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
-        )
+        q_latent, q_rope = self.latent_and_rope(q)
         rows, heads, _ = q_latent.shape
         return mla_decode(
             q_latent,

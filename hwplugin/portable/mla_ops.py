@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hwplugin.kernels.paged_attention import gather_slots, merge_by_lse, write_slots
+from hwplugin.kernels.ragged import count_reached
 from hwplugin.portable.runner_kernels import TorchKernel
 
 FP8 = torch.float8_e4m3fn
@@ -71,7 +72,7 @@ def cp_gather_cache(
 ) -> None:
     """The same for a cache that needs no scale, into a `dst` that has no row to spare."""
     tokens = torch.arange(dst.shape[0], dtype=cu_seq_lens.dtype, device=dst.device)
-    requests = torch.searchsorted(cu_seq_lens[1:batch_size], tokens, right=True)
+    requests = count_reached(cu_seq_lens[1:batch_size], tokens)
     gather_and_maybe_dequant_cache(
         src_cache, dst, block_table, cu_seq_lens, requests, len(tokens), "auto", None, seq_starts
     )

@@ -10,6 +10,7 @@ MAX_REQUESTS = 4096
 MAX_CONTEXT = 262_144
 MAX_CACHE_ELEMENTS = 2**31 - 1  # of one layer
 HALF_TYPES = (torch.bfloat16, torch.float16)
+CACHE_TYPES = ("auto", "float16", "bfloat16")
 
 LATENT_DIM, ROPE_DIM, PREFILL_HEAD_DIM = 512, 64, 128
 GQA_HEAD_DIM = 128

@@ -36,6 +36,23 @@ def _choose(
     return weights, experts
 
 
+def _choose_into(
+    weights: Tensor,
+    experts: Tensor,
+    logits: Tensor,
+    renormalize: bool,
+    scoring: str,
+    bias: Tensor | None,
+    is_padding: Tensor | None,
+) -> None:
+    if chosen := _choose(logits, experts.shape[1], renormalize, scoring, bias, is_padding):
+        weights.copy_(chosen[0])
+        experts.copy_(chosen[1])
+    else:
+        scores = logits.float().sigmoid() if scoring == "sigmoid" else logits.float().softmax(-1)
+        moe.route(scores, weights, experts, renormalize, bias, is_padding)
+
+
 def grouped_topk(
     hidden_states: Tensor,
     gating_output: Tensor,
@@ -67,11 +84,7 @@ def topk_softmax(
     is_padding: Tensor | None = None,
 ) -> None:
     rest = (e_score_correction_bias, is_padding)
-    if chosen := _choose(gating_output, topk_ids.shape[1], renormalize, "softmax", *rest):
-        topk_weights.copy_(chosen[0])
-        topk_ids.copy_(chosen[1])
-    else:
-        moe.route(gating_output.float().softmax(-1), topk_weights, topk_ids, renormalize, *rest)
+    _choose_into(topk_weights, topk_ids, gating_output, renormalize, "softmax", *rest)
 
 
 def topk_sigmoid(
@@ -85,10 +98,6 @@ def topk_sigmoid(
     is_padding: Tensor | None = None,
 ) -> None:
     rest = (e_score_correction_bias, is_padding)
-    if chosen := _choose(gating_output, topk_ids.shape[1], renormalize, "sigmoid", *rest):
-        topk_weights.copy_(chosen[0])
-        topk_ids.copy_(chosen[1])
-    else:
-        moe.route(gating_output.float().sigmoid(), topk_weights, topk_ids, renormalize, *rest)
+    _choose_into(topk_weights, topk_ids, gating_output, renormalize, "sigmoid", *rest)
     if routed_scaling_factor != 1:
         topk_weights.mul_(routed_scaling_factor)

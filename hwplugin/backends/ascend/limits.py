@@ -46,7 +46,7 @@ LIMITS = (
     Limit(
         "a quantised KV cache",
         "Remove --kv-cache-dtype.",
-        lambda config: config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"),
+        lambda config: config.cache_config.cache_dtype not in contracts.CACHE_TYPES,
     ),
     Limit(
         f"a block size other than {contracts.BLOCK_SIZE}",

@@ -100,9 +100,7 @@ class AscendMLAImpl(PluginMLAImpl):
         attn_metadata: PluginMLAMetadata,
         layer: AttentionLayer,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        latent, rope = (
-            q if isinstance(q, tuple) else q.split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
-        )
+        latent, rope = self.latent_and_rope(q)
         heads = latent.shape[1]
         if spare_heads := next_power_of_2(heads) - heads:
             latent, rope = (functional.pad(part, (0, 0, 0, spare_heads)) for part in (latent, rope))
@@ -132,7 +130,7 @@ class AscendMLAMetadataBuilder(PluginMLAMetadataBuilder):
 
 class AscendMLABackend(PluginMLABackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = list(contracts.HALF_TYPES)
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = list(contracts.CACHE_TYPES)
 
     @staticmethod
     def get_name() -> str:

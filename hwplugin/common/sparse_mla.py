@@ -167,8 +167,17 @@ class SparseMLAImpl(LatentAttention, SharedTopkIndicesBuffer, MLAAttentionImpl):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         q_latent, q_rope = self.latent_and_rope(q)
         rows, chosen = attn_metadata.rows, self.topk_indices_buffer[: len(q_latent)]
+        # vLLM's direct merge takes only token-major partials. A matmul wants its heads apart.
+        merge_comes_next = self.dcp_world_size > 1 and layer.W_UV_dcp is None
         return self.kernels.attend(
-            q_latent, q_rope, kv_c_and_k_pe_cache, rows, chosen, self.scale, self.cache_scale(layer)
+            q_latent,
+            q_rope,
+            kv_c_and_k_pe_cache,
+            rows,
+            chosen,
+            self.scale,
+            self.cache_scale(layer),
+            token_major=merge_comes_next,
         )
 
 

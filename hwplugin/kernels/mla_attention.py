@@ -98,10 +98,11 @@ def store_tile(
     factor: tl.tensor,
     tile_lse: tl.tensor,
     query_stride: tl.tensor = None,
+    block_stride: tl.tensor = None,
 ) -> None:
     """Store this program's queries into one block of [blocks, queries, latent].
 
-    With a `query_stride`, the output's storage is [queries, blocks, latent].
+    Without the two strides, the output is contiguous.
     """
     COUNT: tl.constexpr = strips[0].shape[0]
     WIDTH: tl.constexpr = strips[0].shape[1]
@@ -113,7 +114,7 @@ def store_tile(
         out += first.to(tl.int64) * LATENT
         starts = query * LATENT
     else:
-        out += tl.cast(block, tl.int64) * LATENT
+        out += tl.cast(block, tl.int64) * block_stride
         starts = (tl.program_id(0) * COUNT + query).to(tl.int64) * query_stride
     offsets = starts[:, None] + tl.arange(0, WIDTH)[None, :]
     for strip in tl.static_range(len(strips)):

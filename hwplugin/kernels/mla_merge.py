@@ -88,10 +88,11 @@ def mla_merge_kernel(
     lse: tl.tensor,
     LATENT: tl.constexpr,
     query_stride: tl.tensor = None,
+    request_stride: tl.tensor = None,
 ) -> None:
     """Grid: (queries of a request, workers after the first).
 
-    With a `query_stride`, the output's storage is [queries, requests, latent].
+    The output is [requests, queries, latent]. Without the two strides, it is contiguous.
     """
     worker = tl.program_id(1) + 1
     note = notes + worker * NOTE_FIELDS
@@ -105,7 +106,7 @@ def mla_merge_kernel(
     if query_stride is None:
         out += entry * LATENT
     else:
-        out += request.to(tl.int64) * LATENT + tl.program_id(0).to(tl.int64) * query_stride
+        out += request.to(tl.int64) * request_stride + tl.program_id(0).to(tl.int64) * query_stride
     first = worker - rank
     if pieces > FAN_OUT:
         WIDTH: tl.constexpr = LATENT // FAN_OUT

@@ -85,6 +85,7 @@ def sparse_attention_kernel(
     partial_lse: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
+    out_row_stride: tl.tensor,
     out_head_stride: tl.tensor,
     COUNT: tl.constexpr,
     LATENT: tl.constexpr,
@@ -146,8 +147,11 @@ def sparse_attention_kernel(
         inverse, log2_sum = normalizer(peak, tl.sum(total, 1))
         factor = inverse * key_scale
         if pieces == 1:
-            stride = out_head_stride + zero * LATENT
-            store_tile(out, lse, row, heads, weighted, factor, log2_sum * LN_2, stride)
+            head_stride = out_head_stride + zero * LATENT
+            natural_lse = log2_sum * LN_2
+            store_tile(
+                out, lse, row, heads, weighted, factor, natural_lse, head_stride, out_row_stride
+            )
         else:
             piece = partial_slot(worker, rank)
             store_tile(partial_out, partial_lse, piece, heads, weighted, factor, log2_sum)

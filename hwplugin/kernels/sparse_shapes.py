@@ -14,6 +14,7 @@ from typing import Protocol
 
 import torch
 
+from hwplugin.kernels import head_major
 from hwplugin.kernels.shard import Shard
 
 NO_TOKEN = -1
@@ -41,6 +42,14 @@ class Rows:
 
     def __getitem__(self, rows: slice) -> "Rows":
         return replace(self, requests=self.requests[rows], keys=self.keys[rows])
+
+
+def new_output(
+    rows: int, heads: int, dim: int, like: torch.Tensor, token_major: bool
+) -> torch.Tensor:
+    if token_major:
+        return like.new_empty(rows, heads, dim)
+    return head_major.empty(rows, heads, dim, like)
 
 
 class SparseKernels(Protocol):
@@ -86,9 +95,11 @@ class SparseKernels(Protocol):
         positions: torch.Tensor,
         scale: float,
         cache_scale: torch.Tensor | None = None,
+        *,
+        token_major: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Attention over the positions that this shard holds and that the row may see.
 
-        The output is [rows, heads, latent] in head-major storage, and the natural LSE is float32
-        [rows, heads]. A row with no such position gets 0 and -inf.
+        The output is [rows, heads, latent], stored head-major unless `token_major`. The natural LSE
+        is float32 [rows, heads]. A row with no such position gets 0 and -inf.
         """

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hwplugin.kernels import head_major
 from hwplugin.kernels.paged_attention import gather_slots, write_slots
 from hwplugin.kernels.sparse_shapes import (
     E4M3_MAX,
@@ -19,6 +18,7 @@ from hwplugin.kernels.sparse_shapes import (
     SMALLEST_INDEX_PEAK,
     SMALLEST_PACKED_SCALE,
     Rows,
+    new_output,
 )
 
 E4M3 = torch.float8_e4m3fn
@@ -147,9 +147,11 @@ def attend(
     positions: Tensor,
     scale: float,
     cache_scale: Tensor | None = None,
+    *,
+    token_major: bool = False,
 ) -> tuple[Tensor, Tensor]:
     tokens, heads, latent_dim = q_latent.shape
-    out = head_major.empty(tokens, heads, latent_dim, q_latent)
+    out = new_output(tokens, heads, latent_dim, q_latent, token_major)
     lse = out.new_empty(tokens, heads, dtype=torch.float32)
     for chunk in _chunks(tokens, positions.shape[1] * (cache.shape[-1] + heads)):
         slots, is_here = find_slots(rows[chunk], positions[chunk], cache.shape[1])

@@ -12,7 +12,6 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from hwplugin.errors import UnsupportedError
-from hwplugin.kernels import head_major
 from hwplugin.kernels.mla_decode import (
     DOT_DTYPES,
     INTERPRETED,
@@ -30,7 +29,7 @@ from hwplugin.kernels.shard import Shard
 from hwplugin.kernels.sparse_attention import sparse_attention_kernel, sparse_slots_kernel
 from hwplugin.kernels.sparse_index import index_scores_kernel, index_write_kernel
 from hwplugin.kernels.sparse_select import LEAST_TILES, select_kernel
-from hwplugin.kernels.sparse_shapes import PACKED_BYTES, PACKED_GROUP, SCALE_BYTES, Rows
+from hwplugin.kernels.sparse_shapes import PACKED_BYTES, PACKED_GROUP, SCALE_BYTES, Rows, new_output
 
 # Rows are taken in chunks whose scores, shortlists or slots fit in this.
 CHUNK_BYTES = 176 << 20
@@ -137,6 +136,8 @@ def attend(
     scale: float,
     cache_scale: Tensor | None = None,
     card: Card | None = None,
+    *,
+    token_major: bool = False,
 ) -> tuple[Tensor, Tensor]:
     dtype, (_, heads, latent_dim), count = q_latent.dtype, q_latent.shape, positions.shape[1]
     shape = DecodeShape(len(rows), 1, heads, latent_dim, q_rope.shape[2], cache.shape[1])
@@ -149,7 +150,7 @@ def attend(
     packed = fp8 and cache.shape[2] == PACKED_BYTES
     q_latent, q_rope = _readable(q_latent), _readable(q_rope if shape.rope_dim else q_latent)
     cache = view_fp8(cache, card) if fp8 else cache
-    out = head_major.empty(len(rows), heads, latent_dim, q_latent)
+    out = new_output(len(rows), heads, latent_dim, q_latent, token_major)
     lse = _empty(cache, torch.float32, len(rows), heads)
     tiling = attention_tiling(card, fp8, heads)
     if packed and card.capability >= _SM120 and tiling.queries > _LEAST_TILE:
@@ -170,7 +171,7 @@ def attend(
             len(rows[chunk]),
             heads,
             *results,
-            out.stride(1),
+            *out.stride()[:2],
             COUNT=count,
             LATENT=latent_dim,
             ROPE=shape.rope_dim,
@@ -185,9 +186,9 @@ def attend(
             maxnreg=MAX_REGISTERS,
         )
         if workers > 1:
-            mla_merge_kernel[heads, workers - 1](*results, latent_dim, out.stride(1))
+            mla_merge_kernel[heads, workers - 1](*results, latent_dim, out.stride(1), out.stride(0))
     if out.dtype != dtype:
-        out = head_major.empty(len(rows), heads, latent_dim, _empty(out, dtype, 0)).copy_(out)
+        out = new_output(*out.shape, _empty(out, dtype, 0), token_major).copy_(out)
     return out, lse
 
 

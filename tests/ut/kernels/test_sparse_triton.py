@@ -229,6 +229,15 @@ def test_one_row_is_split_among_programs_and_merged_head_major(fenced):
     assert_attends(fenced, case, target="sm80")
 
 
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+def test_partials_can_be_token_major_whether_or_not_a_row_is_split(fenced, dtype):
+    case = attention_case(make_rows([[5], [600]], 48, WHOLE), dtype, "plain", 3, 500, 48)
+    case["token_major"] = True
+    actual, expected = fenced("attend", case, target="sm80"), sparse_torch.attend(**case)
+    assert actual[0].stride() == expected[0].stride() == (3 * 512, 512, 1)
+    assert describe_mismatch(actual, expected) is None
+
+
 def test_packed_scales_need_not_be_powers_of_two(fenced):
     case = attention_case(make_rows(RAGGED, 16, WHOLE), EXACT, "packed", 4, 40, 16)
     case["cache"][..., 512:528].view(FP32).mul_(1.25)

@@ -1,5 +1,7 @@
 """The indexer of sparse MLA. vLLM's needs DeepGEMM, and an fp8 type that many devices lack."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.platforms import current_platform
 
 from hwplugin.common.selection import backend_for
+from hwplugin.common.sparse_mla import TorchSparseMLABackend
 from hwplugin.kernels.sparse_shapes import SCALE_BYTES
 
 KEY_NORM_EPSILON = 1e-6
@@ -27,12 +30,23 @@ def quantises_index_keys(dtype: torch.dtype) -> bool:
     return current_platform.has_fp8_caches and dtype != torch.float32
 
 
+@functools.cache
+def index_backend(attention: type[TorchSparseMLABackend]) -> type[TorchSparseMLABackend]:
+    """The same backend under a name of its own.
+
+    NIXL names a model by the first backend that no index cache uses, so one must be left.
+    """
+    registration = replace(attention.registration, name=f"{attention.get_name()}_INDEXER")
+    members = {"registration": registration, "__module__": __name__}
+    return type(f"{attention.__name__}ForIndexer", (attention,), members)
+
+
 class IndexCache(DeepseekV32IndexerCache):
     def __init__(self, dim: int, prefix: str, vllm_config: VllmConfig) -> None:
         dtype = vllm_config.model_config.dtype
         stored = (dim + SCALE_BYTES, torch.uint8) if quantises_index_keys(dtype) else (dim, dtype)
         super().__init__(*stored, prefix, vllm_config.cache_config)
-        self._backend = backend_for(vllm_config, is_sparse=True)
+        self._backend = index_backend(backend_for(vllm_config, is_sparse=True))
 
     def get_attn_backend(self) -> Any:
         return self._backend

@@ -266,6 +266,11 @@ VLLM_PP_LAYER_PARTITION = _text(
     "The layers of each pipeline stage. The ranks check that they agree on it.",
     same_on_all_ranks=True,
 )
+VLLM_USE_DIRECT_DCP_A2A = _text(
+    "VLLM_USE_DIRECT_DCP_A2A",
+    "Whether vLLM builds its DCP merge in symmetric memory. Where it is unset, CUDA workers set "
+    "it to 0 on cards without peer access, and on sm12x.",
+)
 TRITON_INTERPRET = _text(
     "TRITON_INTERPRET",
     "Makes Triton interpret kernels. Set to 1 on host when HWPLUGIN_MLA_BACKEND is triton.",

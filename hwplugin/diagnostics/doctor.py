@@ -8,9 +8,9 @@ from typing import Any
 from hwplugin.detect import REINSTALL, Backend, rival_plugins
 from hwplugin.diagnostics import devices, machine
 from hwplugin.diagnostics.finding import Finding, Status
-from hwplugin.diagnostics.isolation import call_isolated
 from hwplugin.diagnostics.versions import check_versions
 from hwplugin.errors import HwpluginError
+from hwplugin.harness.isolation import call_isolated
 
 PROBES = "hwplugin.diagnostics.probes"
 DEFAULT_SECONDS = 120

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 
 from hwplugin import envs
-from hwplugin.diagnostics.isolation import NoAnswerError, call_isolated
 from hwplugin.errors import BadInputError, UnsupportedError
+from hwplugin.harness.isolation import NoAnswerError, call_isolated
 from hwplugin.topology.config import CONFIG_FILE, MODELOPT_FILE
 from hwplugin.topology.devices import Device
 from hwplugin.topology.files import read_bytes

@@ -9,8 +9,8 @@ from hwplugin import envs
 from hwplugin.bench import server
 from hwplugin.detect import Backend
 from hwplugin.diagnostics.finding import redact
-from hwplugin.diagnostics.isolation import NoAnswerError, call_isolated, stream_isolated
 from hwplugin.errors import BadInputError, HwpluginError
+from hwplugin.harness.isolation import NoAnswerError, call_isolated, stream_isolated
 
 STAGES = "hwplugin.diagnostics.selftest.stages"
 DEFAULT_SECONDS = 300

@@ -1,0 +1,1 @@
+"""Runs risky work in other processes, for the diagnostics and the benchmarks."""

@@ -163,13 +163,20 @@ RANK_WATCH = EnvVariable(
 )
 CACHE_DIR = _text(
     "HWPLUGIN_CACHE_DIR",
-    "Where libraries that are built on first use are kept. By default, hwplugin in XDG_CACHE_HOME.",
+    "Where tuned tilings, and libraries that are built on first use, are kept. "
+    "By default, hwplugin in XDG_CACHE_HOME.",
 )
 MLA_CHECK = EnvVariable(
     "HWPLUGIN_MLA_CHECK",
     Boolean(),
     default=True,
     meaning="Compare our MLA kernel with its reference on the device before weights load.",
+)
+TUNED_TILINGS = EnvVariable(
+    "HWPLUGIN_TUNED_TILINGS",
+    Boolean(),
+    default=True,
+    meaning="Use the tilings that hwplugin tune chose for this card, if there are any.",
 )
 HOST_THREADS = EnvVariable(
     "HWPLUGIN_HOST_THREADS",
@@ -274,6 +281,13 @@ VLLM_USE_DIRECT_DCP_A2A = _text(
 TRITON_INTERPRET = _text(
     "TRITON_INTERPRET",
     "Makes Triton interpret kernels. Set to 1 on host when HWPLUGIN_MLA_BACKEND is triton.",
+)
+TRITON_OVERRIDE_ARCH = _text(
+    "TRITON_OVERRIDE_ARCH",
+    "Makes Triton build an older card's kernels. hwplugin tune sets it in its own subprocesses.",
+)
+PYTHONPATH = _text(
+    "PYTHONPATH", "Where Python finds packages. hwplugin tune adds its own for its subprocesses."
 )
 VLLM_PLUGINS = _text(
     "VLLM_PLUGINS", "The only plugins that vLLM loads, with commas between them. Ours is hwplugin."

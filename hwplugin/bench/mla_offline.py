@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-WARP_SIZE = 32
+from hwplugin.bench.machine_code import WARP_SIZE, product_loop, shared_bytes
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Resources:
     spill_bytes: int
     tensor_core_instructions: int
     async_copies: int
+    loop_shared_bytes: int = 0
+    """What a program moves to and from shared memory in one pass of its loop of products."""
 
 
 @dataclass(frozen=True)
@@ -89,4 +91,5 @@ def read_resources(kernel: Any) -> Resources:
         spill_bytes=usage["STACK"] + usage["LOCAL"],
         tensor_core_instructions=len(re.findall(r"\bHG?MMA\b", dump)),
         async_copies=len(re.findall(r"\bLDGSTS\b", dump)),
+        loop_shared_bytes=kernel.metadata.num_warps * sum(map(shared_bytes, product_loop(dump))),
     )

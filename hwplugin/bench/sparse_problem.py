@@ -37,7 +37,7 @@ def index_arguments(problem: Problem, rows: Rows, heads: int) -> Arguments:
             sparse_torch.write_index_keys(keys, cache, slots)
     return {
         "queries": torch.randn(len(rows), heads, INDEX_DIM, dtype=dtype, device=device),
-        "weights": torch.randn(len(rows), heads, device=device),
+        "weights": torch.randn(len(rows), heads, dtype=dtype, device=device),
         "cache": cache,
         "rows": rows,
         "count": COUNT,

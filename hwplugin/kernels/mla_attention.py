@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from hwplugin.kernels.mla_columns import deal_queries
 from hwplugin.kernels.mla_merge import write_note
-from hwplugin.kernels.mla_schedule import claim_stretch, cut_piece, partial_slot
+from hwplugin.kernels.mla_schedule import claim_stretch, load_piece, partial_slot
 from hwplugin.kernels.mla_softmax import (
     LN_2,
     LOG2_E,
@@ -70,9 +71,14 @@ def _attend(
     TILE_KEYS: tl.constexpr,
     STRIPS: tl.constexpr,
     STAGES: tl.constexpr,
+    DEALT_WARPS: tl.constexpr,
+    HELD_STRIPS: tl.constexpr,
+    LAZY_RESCALE: tl.constexpr,
 ) -> tl.tuple:
     """Attend to the keys from `start` to `stop`; each query sees those before its `limit`."""
     peak, total, weighted = start_softmax(queries, TILE_KEYS, STRIPS)
+    if DEALT_WARPS:
+        queries = deal_queries(queries, DEALT_WARPS, HELD_STRIPS)
     pages = look_up_pages(table_row, start, stop, PAGE_SIZE, TILE_KEYS)
     for base in tl.range(start, stop, TILE_KEYS, num_stages=STAGES):
         slots = cache + slot_offsets(pages, base, page_stride, TOKEN_STRIDE, PAGE_SIZE, TILE_KEYS)
@@ -82,7 +88,15 @@ def _attend(
         key = tl.arange(0, TILE_KEYS)
         visible = key[None, :] < (limit - base)[:, None]
         peak, total, weighted = absorb_tile(
-            queries, score_scale, slots, key < stop - base, visible, peak, total, weighted
+            queries,
+            score_scale,
+            slots,
+            key < stop - base,
+            visible,
+            peak,
+            total,
+            weighted,
+            LAZY_RESCALE=LAZY_RESCALE,
         )
     inverse, log2_sum = normalizer(peak, tl.sum(total, 1))
     return weighted, inverse, log2_sum
@@ -161,6 +175,9 @@ def mla_attention_kernel(
     STRIPS: tl.constexpr,
     STAGES: tl.constexpr,
     DOT: tl.constexpr,
+    DEALT_WARPS: tl.constexpr = 0,
+    HELD_STRIPS: tl.constexpr = 0,
+    LAZY_RESCALE: tl.constexpr = False,
 ) -> None:
     """Grid: (query tiles, workers). `limits` holds key counts, per row or else per request.
 
@@ -177,9 +194,10 @@ def mla_attention_kernel(
     queries = query_len * heads
     first_query = tl.program_id(0) * TILE_QUERIES
     # Addresses hoisted out of this loop would take registers from the one inside it.
-    for request in tl.range(first_request, end_request, disable_licm=True):
-        seq_len = tl.load(seq_lens + request)
-        start, stop, rank, pieces, origin = cut_piece(seq_len, origin, worker, quota, TILE_KEYS)
+    for number in tl.range(first_request, end_request, disable_licm=True):
+        zero, piece = load_piece(seq_lens, number, origin, worker, quota, TILE_KEYS)
+        start, stop, _, _, _ = piece
+        request = number + zero
 
         entry = request * queries + first_query + tl.arange(0, TILE_QUERIES)
         real = entry < (request + 1) * queries
@@ -207,7 +225,13 @@ def mla_attention_kernel(
             TILE_KEYS,
             STRIPS,
             STAGES,
+            DEALT_WARPS,
+            HELD_STRIPS,
+            LAZY_RESCALE,
         )
+        zero, piece = load_piece(seq_lens, number, origin, worker, quota, TILE_KEYS)
+        _, _, rank, pieces, origin = piece
+        request = number + zero
         factor = inverse * key_scale
         if pieces == 1:
             store_tile(out, lse, request, queries, weighted, factor, log2_sum * LN_2)

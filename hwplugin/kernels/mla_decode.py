@@ -10,7 +10,16 @@ from hwplugin.kernels.mla_merge import NOTE_FIELDS, mla_merge_kernel
 from hwplugin.kernels.mla_schedule import count_keys_kernel
 from hwplugin.kernels.mla_shapes import FP8_DTYPES, DecodeShape, decode_shape
 from hwplugin.kernels.mla_softmax import MMA_ROWS
-from hwplugin.kernels.mla_tiling import Card, card_of, choose_tiling, tilings
+from hwplugin.kernels.mla_tiling import (
+    TUNED_HEAD_SHAPE,
+    Card,
+    Tiling,
+    Workload,
+    card_of,
+    serving_tiling,
+    tilings,
+)
+from hwplugin.kernels.tune_file import tuned_card
 
 INTERPRETED = not isinstance(mla_attention_kernel, JITFunction)
 HEAD_SHAPES = ((512, 64), (256, 64), (512, 0))
@@ -34,8 +43,9 @@ def workspace_bytes(
     rows: int, heads: int, latent_dim: int, device: torch.device | str | Card
 ) -> int:
     """Enough workspace for any call with at most `rows` rows, at any context length."""
-    card = device if isinstance(device, Card) else card_of(torch.device(device))
-    options = (*tilings(card, fp8=False), *tilings(card, fp8=True))
+    card = device if isinstance(device, Card) else tuned_card(torch.device(device))
+    options = [*tilings(card, fp8=False), *tilings(card, fp8=True)]
+    options += [tiling for _, tiling in card.tuned]
     workers = max(card.multiprocessors * tiling.residents for tiling in options)
     held = max(card.multiprocessors * tiling.residents * tiling.queries for tiling in options)
     return sum(_scratch_sizes(workers, min(held, workers * rows * heads), latent_dim))
@@ -54,6 +64,7 @@ def mla_decode(
     row_lens: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
     card: Card | None = None,
+    tiling: Tiling | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Attend from each request's query tokens to its cached keys, with no host sync.
 
@@ -72,6 +83,7 @@ def mla_decode(
         row_lens: int32 [rows], each row's number of visible keys. It overrides `causal`.
         workspace: flat uint8 of at least `workspace_bytes`, with any content. None allocates.
         card: lay the work out for this card instead of the tensors' own.
+        tiling: use this one instead of the card's.
 
     Returns:
         The output [rows, heads, latent] in the queries' dtype, and the natural log-sum-exp
@@ -88,7 +100,7 @@ def mla_decode(
         row_lens=row_lens,
     )
     dtype, device = q_latent.dtype, q_latent.device
-    card = card or card_of(device)
+    card = card or tuned_card(device)
     fp8 = cache.dtype in FP8_DTYPES
     if INTERPRETED and dtype == torch.bfloat16:
         # The interpreter can only widen bfloat16, so torch does the rounding on the way out.
@@ -107,7 +119,7 @@ def mla_decode(
     if shape.rows == 0:
         return out.to(dtype), lse
 
-    tiling = choose_tiling(card, fp8, shape.queries)
+    tiling = tiling or _tiling(card, fp8, shape.queries, (shape.latent_dim, shape.rope_dim))
     query_tiles, workers = tiling.grid(card, shape.queries)
     notes, partial_out, partial_lse = carve_workspace(workspace, workers, shape, device)
     # In the lighter forms, ptxas would spill to make room for programs that we never launch.
@@ -140,12 +152,8 @@ def mla_decode(
         LATENT=shape.latent_dim,
         ROPE=shape.rope_dim,
         PAGE_SIZE=shape.page_size,
-        TILE_QUERIES=tiling.queries,
-        TILE_KEYS=tiling.keys,
-        STRIPS=max(1, shape.latent_dim // tiling.strip_columns),
-        STAGES=tiling.buffers + 1,
         DOT=DOT_DTYPES[dot_dtype],
-        num_warps=tiling.warps,
+        **tiling.kernel_options(shape.latent_dim),
         maxnreg=MAX_REGISTERS if has_spare_registers else None,
     )
     if workers > 1:
@@ -157,11 +165,15 @@ def mla_decode(
 
 def keys_per_program(seq_lens: torch.Tensor, queries: int, card: Card, fp8: bool) -> torch.Tensor:
     """How many cached keys each program of `mla_decode` loads, as [query tiles, workers]."""
-    tiling = choose_tiling(card, fp8, queries)
+    tiling = _tiling(card, fp8, queries, TUNED_HEAD_SHAPE)
     query_tiles, workers = tiling.grid(card, queries)
     counts = torch.empty(workers, dtype=torch.int32, device=seq_lens.device)
     count_keys_kernel[(workers,)](seq_lens, len(seq_lens), counts, TILE_KEYS=tiling.keys)
     return counts.expand(query_tiles, workers)
+
+
+def _tiling(card: Card, fp8: bool, queries: int, head_shape: tuple[int, int]) -> Tiling:
+    return serving_tiling(card, Workload("dense", "fp8" if fp8 else "plain", queries), head_shape)
 
 
 def view_fp8(cache: torch.Tensor, card: Card) -> torch.Tensor:

@@ -88,6 +88,25 @@ def cut_piece(
 
 
 @triton.jit
+def load_piece(
+    seq_lens: tl.tensor,
+    request: tl.tensor,
+    origin: tl.tensor,
+    worker: tl.tensor,
+    quota: tl.tensor,
+    TILE_KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Return a zero that the compiler cannot see through, and the result of `cut_piece`.
+
+    The loop over keys needs every register. So a kernel calls this both before and after that
+    loop, and adds the zero to whatever the compiler would otherwise work out once and keep.
+    """
+    seq_len = tl.load(seq_lens + tl.cast(request, tl.uint32), volatile=True)
+    zero = tl.minimum(seq_len, 0)
+    return zero, cut_piece(seq_len, origin, worker + zero, quota, TILE_KEYS)
+
+
+@triton.jit
 def partial_slot(worker: tl.tensor, rank: tl.tensor) -> tl.tensor:
     """Only the two ends of a stretch can cut a request, so two slots per worker suffice."""
     return 2 * worker + (rank == 0).to(tl.int32)

@@ -1,6 +1,7 @@
 """The shapes and dtypes that an MLA decode call may have."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -8,6 +9,8 @@ from hwplugin.errors import BadInputError
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.uint8)
 QUERY_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# The queries' dtype, e4m3 with one scale, or vLLM's fp8_ds_mla, which only sparse attention reads.
+CacheFormat = Literal["plain", "fp8", "packed"]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import math
 import triton
 import triton.language as tl
 
+from hwplugin.kernels.mla_columns import multiply_by_columns
 from hwplugin.kernels.sparse_shapes import PACKED_GROUP, PACKED_LATENT
 
 LN_2 = tl.constexpr(math.log(2))
@@ -19,6 +20,8 @@ NO_SCORE = tl.constexpr(-1e30)
 MMA_ROWS = tl.constexpr(16)
 # Up to this many scores, each warp has one tensor-core accumulator and would wait on its latency.
 FEW_SCORES = tl.constexpr(512)
+# How far, in powers of two, a score may pass a maximum that is not raised. float16 has the room.
+PEAK_SLACK = tl.constexpr(8.0)
 
 # Where e4m3's sign and magnitude go in a pair of float16. The exponent biases differ by 8.
 E4M3_SIGNS = tl.constexpr(0x80008000)
@@ -120,10 +123,14 @@ def load_keys(
 
 
 @triton.jit
-def _load_packed_keys(slots: tl.tensor, present: tl.tensor, queries: tl.tuple) -> tl.tuple:
+def _load_packed_keys(
+    slots: tl.tensor,
+    present: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROPE: tl.constexpr,
+    DOT: tl.constexpr,
+) -> tl.tuple:
     """The strips of fp8_ds_mla tokens. A strip is as wide as the group that shares a scale."""
-    WIDTH: tl.constexpr = queries[0].shape[1]
-    DOT: tl.constexpr = queries[0].dtype
     scale_starts = slots.to(tl.pointer_type(tl.float32)) + FIRST_SCALE
     keys: tl.tuple = ()
     for strip in tl.static_range(SCALE_COUNT):
@@ -131,7 +138,7 @@ def _load_packed_keys(slots: tl.tensor, present: tl.tensor, queries: tl.tuple) -
         scales *= load_cache_scale(slots, None)
         keys += (load_keys(slots, present, strip * WIDTH, WIDTH, DOT, scales),)
     rope_starts = (scale_starts + SCALE_COUNT).to(tl.pointer_type(tl.bfloat16))
-    ropes = _load_rows(rope_starts, present, queries[SCALE_COUNT].shape[1], ".cg")
+    ropes = _load_rows(rope_starts, present, ROPE, ".cg")
     keys += (ropes.to(tl.float32).to(DOT),)
     return keys
 
@@ -169,6 +176,14 @@ def start_softmax(queries: tl.tuple, TILE_KEYS: tl.constexpr, STRIPS: tl.constex
 
 
 @triton.jit
+def _rescale(strips: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    rescaled: tl.tuple = ()
+    for strip in tl.static_range(len(strips)):
+        rescaled += (strips[strip] * factor,)
+    return rescaled
+
+
+@triton.jit
 def absorb_tile(
     queries: tl.tuple,
     score_scale: tl.tensor,
@@ -179,38 +194,46 @@ def absorb_tile(
     total: tl.tensor,
     weighted: tl.tuple,
     PACKED: tl.constexpr = False,
+    LAZY_RESCALE: tl.constexpr = False,
 ) -> tl.tuple:
     """Fold the cache rows at `slots` into the running maximum, sum and weighted values.
 
     Rows that are not `present` are never read. `visible` is [queries, keys], and `score_scale`
-    gives scores in base 2.
+    gives scores in base 2. The queries are as they were loaded, or from `deal_queries`.
     """
-    WIDE: tl.constexpr = queries[0].shape[0] > MMA_ROWS
-    WIDTH: tl.constexpr = queries[0].shape[1]
+    COUNT: tl.constexpr = weighted[0].shape[0]
+    WIDTH: tl.constexpr = weighted[0].shape[1]
+    WIDE: tl.constexpr = COUNT > MMA_ROWS
+    LAST_WIDTH: tl.constexpr = queries[len(queries) - 1].numel // COUNT
     DOT: tl.constexpr = queries[0].dtype
     keys: tl.tuple = ()
     if PACKED:
-        keys = _load_packed_keys(slots, present, queries)
+        keys = _load_packed_keys(slots, present, WIDTH, LAST_WIDTH, DOT)
     else:
-        for strip in tl.static_range(len(queries)):
-            keys += (load_keys(slots, present, strip * WIDTH, queries[strip].shape[1], DOT),)
-    # Triton deals a product's columns to the warps, 8 each. With too few columns warps repeat one
-    # another's work, so the longer side of the tile goes there.
-    scores = tl.trans(_multiply(keys, queries)) if WIDE else _multiply(queries, keys)
+        for strip in tl.static_range(len(queries) - 1):
+            keys += (load_keys(slots, present, strip * WIDTH, WIDTH, DOT),)
+        keys += (load_keys(slots, present, (len(queries) - 1) * WIDTH, LAST_WIDTH, DOT),)
+    if len(queries[0].shape) == 3:
+        scores = multiply_by_columns(queries, keys)
+    else:
+        # Triton deals a product's columns to the warps, 8 each. With too few columns warps repeat
+        # one another's work, so the longer side of the tile goes there.
+        scores = tl.trans(_multiply(keys, queries)) if WIDE else _multiply(queries, keys)
     scores = tl.where(visible, scores * score_scale, float("-inf"))
 
     new_peak = tl.maximum(peak, tl.max(scores, 1))
+    if LAZY_RESCALE:
+        new_peak = tl.where(new_peak > peak + PEAK_SLACK, new_peak, peak)
     decay = tl.exp2(peak - new_peak)[:, None]
     # Rescaling first lets the weights reuse the shared memory that `decay` passes through. The
     # widest fp8 tile fills a 99 KiB card to the byte.
-    decayed: tl.tuple = ()
-    for strip in tl.static_range(len(weighted)):
-        decayed += (weighted[strip] * decay,)
+    if not LAZY_RESCALE or tl.min(decay) < 1.0:
+        weighted = _rescale(weighted, decay)
     weights = tl.exp2(scores - new_peak[:, None])
     total = total * decay + (tl.sum(weights, 1)[:, None] if WIDE else weights)
     updated: tl.tuple = ()
     for strip in tl.static_range(len(weighted)):
-        updated += (tl.dot(weights.to(DOT), keys[strip], decayed[strip]),)
+        updated += (tl.dot(weights.to(DOT), keys[strip], weighted[strip]),)
     return new_peak, total, updated
 
 

@@ -3,9 +3,31 @@
 import functools
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 
 import torch
+
+from hwplugin.kernels.mla_shapes import CacheFormat
+from hwplugin.kernels.sparse_shapes import PACKED_GROUP
+
+Family = Literal["dense", "sparse"]
+# The latent and rope widths that tilings are tuned for.
+TUNED_HEAD_SHAPE = (512, 64)
+# A tiling that was tuned at one of these also serves the counts down to the one before.
+QUERY_COUNTS = MappingProxyType({"dense": (16, 32, 64, 128, 512), "sparse": (16, 32, 64, 128)})
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that the choice of a tiling depends on, besides the card."""
+
+    family: Family
+    cache_format: CacheFormat
+    queries: int
+    """Those that read the same keys: heads x query tokens if dense, and heads if sparse."""
+
+    def __str__(self) -> str:
+        return f"{self.family} {self.cache_format}, {self.queries} queries"
 
 
 @dataclass(frozen=True)
@@ -16,6 +38,12 @@ class Card:
     multiprocessors: int
     shared_bytes: int
     """The most shared memory that one program may have."""
+    tuned: "tuple[tuple[Workload, Tiling], ...]" = ()
+    """The tilings that `hwplugin tune` chose."""
+
+    @property
+    def is_interpreter(self) -> bool:
+        return self.capability == INTERPRETER.capability
 
 
 @dataclass(frozen=True)
@@ -31,9 +59,40 @@ class Tiling:
     """Programs that fit on one multiprocessor at once."""
     strip_columns: int = 128
     """Latent columns per product. Triton gives warps their own only if this exceeds `queries`."""
+    split_columns: bool = False
+    """Each warp scores a quarter of the columns, and so reads far less shared memory."""
+    held_strips: int = 0
+    """With `split_columns`, how many strips of the queries stay in registers."""
+    lazy_rescale: bool = False
+    """Skip the rescaling of the output while no score is far above the running maximum."""
+
+    def __str__(self) -> str:
+        parts = [f"{self.queries}x{self.keys}", f"{self.warps} warps", f"{self.buffers} buffers"]
+        extras = {
+            f"{self.residents} residents": self.residents > 1,
+            f"split columns holding {self.held_strips}": self.split_columns,
+            "lazy rescale": self.lazy_rescale,
+        }
+        return ", ".join(parts + [text for text, applies in extras.items() if applies])
+
+    def kernel_options(self, latent_dim: int) -> dict[str, int]:
+        """What the dense and the sparse attention kernel are both compiled with."""
+        return {
+            "TILE_QUERIES": self.queries,
+            "TILE_KEYS": self.keys,
+            "STRIPS": max(1, latent_dim // self.strip_columns),
+            "STAGES": self.buffers + 1,
+            "DEALT_WARPS": self.warps if self.split_columns else 0,
+            "HELD_STRIPS": self.held_strips,
+            "LAZY_RESCALE": self.lazy_rescale,
+            "num_warps": self.warps,
+        }
 
     def query_tiles(self, queries: int) -> int:
         return -(-queries // self.queries)
+
+    def padded(self, queries: int) -> int:
+        return self.query_tiles(queries) * self.queries
 
     def grid(self, card: Card, queries: int) -> tuple[int, int]:
         """Query tiles and workers: as many programs as the card runs at once, and no more."""
@@ -61,7 +120,9 @@ _FOR_163_KIB = (_WIDE, _MEDIUM, _NARROW)
 _FOR_163_KIB_FP8 = (_WIDE, _MEDIUM, replace(_NARROW, buffers=1, residents=2))
 _FOR_227_KIB = (replace(_MEDIUM, buffers=4), replace(_NARROW, residents=2))
 
-_HOPPER = 90
+HOPPER = 90
+_SM120 = 120
+_SM120_PACKED_WARPS = 8
 _KIB = 1024
 
 # For each target of the compile report, a card that serves MLA models.
@@ -89,12 +150,12 @@ def card_of(device: torch.device) -> Card:
 
 
 def tilings(card: Card, fp8: bool) -> tuple[Tiling, ...]:
-    """Every tiling that this card uses, the preferred first."""
-    if card == INTERPRETER:
+    """Every tiling that this card uses unless it is tuned, the preferred first."""
+    if card.is_interpreter:
         return _INTERPRETED
     if card.shared_bytes >= 227 * _KIB:
         # After Hopper, Triton puts a wide tile's output in tensor memory, where it does not fit.
-        return (_WIDE, *_FOR_227_KIB) if card.capability == _HOPPER else _FOR_227_KIB
+        return (_WIDE, *_FOR_227_KIB) if card.capability == HOPPER else _FOR_227_KIB
     if card.shared_bytes >= 163 * _KIB:
         return _FOR_163_KIB_FP8 if fp8 else _FOR_163_KIB
     return _FOR_99_KIB
@@ -105,7 +166,39 @@ def choose_tiling(card: Card, fp8: bool, queries: int) -> Tiling:
     most_loads = max(1, _NARROW.query_tiles(queries) // 2)
 
     def cost(tiling: Tiling) -> tuple[bool, int]:
-        loads = tiling.query_tiles(queries)
-        return loads > most_loads, loads * tiling.queries
+        return tiling.query_tiles(queries) > most_loads, tiling.padded(queries)
 
     return min(tilings(card, fp8), key=cost)
+
+
+def attention_tiling(card: Card, fp8: bool, heads: int) -> Tiling:
+    """For sparse attention.
+
+    Rounding up keeps 99 KiB cards off their widest tile, which has no room for slots.
+    """
+    queries = max(_NARROW.queries, 1 << (heads - 1).bit_length())
+    tiling = choose_tiling(card, fp8, queries)
+    return replace(tiling, queries=min(tiling.queries, queries))
+
+
+def default_tiling(card: Card, workload: Workload) -> Tiling:
+    choose = choose_tiling if workload.family == "dense" else attention_tiling
+    tiling = choose(card, workload.cache_format != "plain", workload.queries)
+    if workload.cache_format != "packed":
+        return tiling
+    if card.capability >= _SM120 and tiling.queries > _NARROW.queries:
+        tiling = replace(tiling, warps=_SM120_PACKED_WARPS)  # four would spill
+    return replace(tiling, strip_columns=PACKED_GROUP)
+
+
+def serving_tiling(card: Card, workload: Workload, head_shape: tuple[int, int]) -> Tiling:
+    """The one that was tuned for this workload, if it pads no more than the default."""
+    default = default_tiling(card, workload)
+    if head_shape != TUNED_HEAD_SHAPE:
+        return default
+    counts = QUERY_COUNTS[workload.family]
+    count = next((count for count in counts if count >= workload.queries), counts[-1])
+    nearest = replace(workload, queries=count)
+    tiling = next((tiling for known, tiling in card.tuned if known == nearest), default)
+    wastes_more = tiling.padded(workload.queries) > default.padded(workload.queries)
+    return default if wastes_more else tiling

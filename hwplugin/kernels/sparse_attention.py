@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 
 from hwplugin.kernels.mla_attention import store_tile
+from hwplugin.kernels.mla_columns import deal_queries
 from hwplugin.kernels.mla_merge import write_note
-from hwplugin.kernels.mla_schedule import claim_stretch, cut_piece, partial_slot
+from hwplugin.kernels.mla_schedule import claim_stretch, load_piece, partial_slot
 from hwplugin.kernels.mla_softmax import (
     LN_2,
     LOG2_E,
@@ -64,14 +65,17 @@ def sparse_slots_kernel(
 
 
 @triton.jit(
-    do_not_specialize=["rows", "heads"], do_not_specialize_on_alignment=["cache_scale", "lse"]
+    do_not_specialize=["rows", "heads", "group_heads"],
+    do_not_specialize_on_alignment=["cache_scale", "lse"],
 )
 def sparse_attention_kernel(
     q_latent: tl.tensor,
     latent_row_stride: tl.tensor,
+    latent_group_stride: tl.tensor,
     latent_head_stride: tl.tensor,
     q_rope: tl.tensor,
     rope_row_stride: tl.tensor,
+    rope_group_stride: tl.tensor,
     rope_head_stride: tl.tensor,
     cache: tl.tensor,
     cache_scale: tl.tensor,
@@ -80,6 +84,7 @@ def sparse_attention_kernel(
     scale: tl.tensor,
     rows: tl.tensor,
     heads: tl.tensor,
+    group_heads: tl.tensor,
     notes: tl.tensor,
     partial_out: tl.tensor,
     partial_lse: tl.tensor,
@@ -97,8 +102,11 @@ def sparse_attention_kernel(
     STRIPS: tl.constexpr,
     STAGES: tl.constexpr,
     DOT: tl.constexpr,
+    DEALT_WARPS: tl.constexpr = 0,
+    HELD_STRIPS: tl.constexpr = 0,
+    LAZY_RESCALE: tl.constexpr = False,
 ) -> None:
-    """Grid: (tiles of heads, workers)."""
+    """Grid: (tiles of heads, workers). The queries are [rows, groups, group_heads, width]."""
     worker = tl.program_id(1)
     quota, first_row, end_row, origin = claim_stretch(
         slot_counts, rows, worker, tl.num_programs(1), TILE_KEYS
@@ -108,20 +116,24 @@ def sparse_attention_kernel(
 
     key_scale = 1.0 if PACKED else load_cache_scale(cache, cache_scale)
     # Addresses hoisted out of this loop would take registers from the one inside it.
-    for row in tl.range(first_row, end_row, disable_licm=True):
-        slot_count = tl.load(slot_counts + row)
-        start, stop, rank, pieces, origin = cut_piece(slot_count, origin, worker, quota, TILE_KEYS)
-        # LLVM hoists too, but not what depends on this zero, which it cannot see through.
-        zero = tl.minimum(slot_count, 0).to(tl.int64)
+    for number in tl.range(first_row, end_row, disable_licm=True):
+        zero, piece = load_piece(slot_counts, number, origin, worker, quota, TILE_KEYS)
+        start, stop, _, _, _ = piece
+        row = number + zero
         head = tl.program_id(0) * TILE_QUERIES + tl.arange(0, TILE_QUERIES) + zero
-        wide_row = tl.cast(row, tl.int64)
-        latent_starts = q_latent + wide_row * latent_row_stride + head * latent_head_stride
-        rope_starts = q_rope + wide_row * rope_row_stride + head * rope_head_stride
+        group = (head // group_heads).to(tl.int64)
+        place = (head % group_heads).to(tl.int64)
+        latent_starts = q_latent + row.to(tl.int64) * latent_row_stride
+        latent_starts += group * latent_group_stride + place * latent_head_stride
+        rope_starts = q_rope + row.to(tl.int64) * rope_row_stride
+        rope_starts += group * rope_group_stride + place * rope_head_stride
         queries, query_scale = load_queries(
             latent_starts, rope_starts, head < heads, LATENT, ROPE, STRIPS, DOT
         )
         score_scale = scale * query_scale * key_scale * LOG2_E
         peak, total, weighted = start_softmax(queries, TILE_KEYS, STRIPS)
+        if DEALT_WARPS:
+            queries = deal_queries(queries, DEALT_WARPS, HELD_STRIPS)
         key = tl.arange(0, TILE_KEYS)
         # Indices into all the lists take fewer registers than a pointer to this one.
         start += row * COUNT
@@ -143,8 +155,12 @@ def sparse_attention_kernel(
                 total,
                 weighted,
                 PACKED,
+                LAZY_RESCALE,
             )
         inverse, log2_sum = normalizer(peak, tl.sum(total, 1))
+        zero, piece = load_piece(slot_counts, number, origin, worker, quota, TILE_KEYS)
+        _, _, rank, pieces, origin = piece
+        row = number + zero
         factor = inverse * key_scale
         if pieces == 1:
             head_stride = out_head_stride + zero * LATENT
@@ -153,5 +169,5 @@ def sparse_attention_kernel(
                 out, lse, row, heads, weighted, factor, natural_lse, head_stride, out_row_stride
             )
         else:
-            piece = partial_slot(worker, rank)
-            store_tile(partial_out, partial_lse, piece, heads, weighted, factor, log2_sum)
+            partial = partial_slot(worker, rank)
+            store_tile(partial_out, partial_lse, partial, heads, weighted, factor, log2_sum)

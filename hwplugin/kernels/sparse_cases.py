@@ -1,24 +1,24 @@
 """Small sparse MLA problems that are built to expose faults. They are made on the CPU."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from dataclasses import is_dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hwplugin.kernels import sparse_torch
 from hwplugin.kernels.mla_cases import FP8_CACHE_SCALE, POISON_BYTE, SCORE_DEVIATION
+from hwplugin.kernels.mla_shapes import CacheFormat
 from hwplugin.kernels.shard import Shard
 from hwplugin.kernels.sparse_shapes import NO_TOKEN, PACKED_LATENT, PACKED_ROPE, SCALE_BYTES, Rows
 
-CacheFormat = Literal["plain", "fp8", "packed"]
 Arguments = dict[str, Any]
 
 
 def moved(arguments: Arguments, device: torch.device | str) -> Arguments:
     def move(value: Any) -> Any:
-        if isinstance(value, Rows):
+        if is_dataclass(value) and not isinstance(value, type):
             return replace(value, **moved(vars(value), device))
         return value.to(device, copy=True) if isinstance(value, Tensor) else value
 
@@ -52,7 +52,8 @@ def index_case(
     kinds = integers(2, len(slots) // 4 + 1, dim) * integers(1, len(slots) // 4 + 1, 1).exp2()
     keys = kinds[torch.randint(len(kinds), slots.shape, generator=generator)].to(dtype)
     width, stored = (dim + SCALE_BYTES, torch.uint8) if quantised else (dim, dtype)
-    queries, weights = integers(3, len(rows), heads, dim).to(dtype), integers(4, len(rows), heads)
+    queries = integers(3, len(rows), heads, dim).to(dtype)
+    weights = integers(4, len(rows), heads).to(dtype)
     return (
         {"keys": keys, "cache": _poison(rows, page_size, width, stored), "slots": slots},
         {"queries": queries, "weights": weights, "rows": rows},

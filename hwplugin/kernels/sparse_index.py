@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from hwplugin.kernels.mla_attention import look_up_pages, slot_offsets
+from hwplugin.kernels.mla_columns import as_product
 from hwplugin.kernels.mla_softmax import (
     FLOAT32_EXPONENT,
     load_cache_scale,
@@ -23,10 +24,13 @@ DROPPED_BITS = tl.constexpr(20)
 UNDER_HALF_A_STEP = tl.constexpr(2**19 - 1)
 BIAS_DIFFERENCE = tl.constexpr((127 - 7) << 3)
 E4M3_SIGN = tl.constexpr(0x80)
+# Triton deals a product's columns to the warps in runs of this many. The queries are ordered so
+# that the runs go round the rows, and all of a row's heads come to the same warps.
+RUN_HEADS = tl.constexpr(8)
 
 
 @triton.jit
-def _to_e4m3(values: tl.tensor) -> tl.tensor:
+def to_e4m3(values: tl.tensor) -> tl.tensor:
     """The bytes of float32 values within range, rounded to even, with no need of an fp8 type."""
     sizes = tl.abs(values)
     bits = sizes.to(tl.int32, bitcast=True)
@@ -36,6 +40,35 @@ def _to_e4m3(values: tl.tensor) -> tl.tensor:
         sizes < E4M3_SMALLEST_NORMAL, subnormal, (bits >> DROPPED_BITS) - BIAS_DIFFERENCE
     )
     return (code | tl.where(values.to(tl.int32, bitcast=True) < 0, E4M3_SIGN, 0)).to(tl.uint8)
+
+
+@triton.jit
+def power_scale(values: tl.tensor, SMALLEST: tl.constexpr) -> tl.tensor:
+    """For each row, the least power of two that brings it, and SMALLEST, into e4m3's range."""
+    peak = tl.maximum(tl.max(tl.abs(values), 1), SMALLEST)[:, None]
+    power = (peak.to(tl.int32, bitcast=True) + CARRY_ABOVE_E4M3) & FLOAT32_EXPONENT
+    return power.to(tl.float32, bitcast=True) * (1.0 / E4M3_TOP_POWER)
+
+
+@triton.jit
+def store_index_keys(
+    values: tl.tensor,
+    cache: tl.tensor,
+    page_stride: tl.tensor,
+    slot: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+) -> None:
+    """Store [tokens, dim] at [tokens, 1] slots, leaving out those of slot -1."""
+    DIM: tl.constexpr = values.shape[1]
+    page = cache + slot // PAGE_SIZE * page_stride
+    if cache.dtype.element_ty == tl.uint8:
+        values = values.to(tl.float32)
+        scale = power_scale(values, SMALLEST_PEAK)
+        scales = (page + PAGE_SIZE * DIM).to(tl.pointer_type(tl.float32))
+        tl.store(scales + slot % PAGE_SIZE, scale, slot >= 0)
+        values = to_e4m3(values * tl.div_rn(1.0, scale))
+    tl.store(page + slot % PAGE_SIZE * TOKEN_STRIDE + tl.arange(0, DIM)[None, :], values, slot >= 0)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
@@ -56,16 +89,22 @@ def index_write_kernel(
     column = tl.arange(0, DIM)[None, :]
     slot = tl.load(slots + token, token < tokens, other=-1)
     values = tl.load(keys + token * key_stride + column, slot >= 0, other=0.0)
-    page = cache + slot // PAGE_SIZE * page_stride
-    if cache.dtype.element_ty == tl.uint8:
-        values = values.to(tl.float32)
-        peak = tl.maximum(tl.max(tl.abs(values), 1), SMALLEST_PEAK)[:, None]
-        power = (peak.to(tl.int32, bitcast=True) + CARRY_ABOVE_E4M3) & FLOAT32_EXPONENT
-        scale = power.to(tl.float32, bitcast=True) * (1.0 / E4M3_TOP_POWER)
-        scales = (page + PAGE_SIZE * DIM).to(tl.pointer_type(tl.float32))
-        tl.store(scales + slot % PAGE_SIZE, scale, slot >= 0)
-        values = _to_e4m3(values * tl.div_rn(1.0, scale))
-    tl.store(page + slot % PAGE_SIZE * TOKEN_STRIDE + column, values, slot >= 0)
+    store_index_keys(values, cache, page_stride, slot, TOKEN_STRIDE, PAGE_SIZE)
+
+
+@triton.jit
+def _weigh_products(
+    keys: tl.tensor, queries: tl.tensor, weights: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """The [rows, keys] scores. With heads as the product's columns, a thread sums its own."""
+    KEYS: tl.constexpr = keys.shape[0]
+    RUNS: tl.constexpr = queries.shape[0] // (ROWS * RUN_HEADS)
+    products = tl.dot(keys, tl.trans(queries))
+    if ROWS == 1:
+        # In a chain of products, Triton gives each warp keys of its own, so none waits for another.
+        products = as_product(products, keys.dtype)
+    weighted = tl.maximum(products, 0.0) * weights[None, :]
+    return tl.trans(tl.sum(tl.sum(weighted.reshape(KEYS, RUNS, ROWS, RUN_HEADS), 1), 2))
 
 
 @triton.jit(
@@ -113,12 +152,13 @@ def index_scores_kernel(
         return
 
     entry = tl.arange(0, ROWS * TILE_HEADS)
-    entry_row, head = first_row + entry // TILE_HEADS, (entry % TILE_HEADS).to(tl.int64)
+    entry_row = first_row + entry // RUN_HEADS % ROWS
+    head = (entry // (RUN_HEADS * ROWS) * RUN_HEADS + entry % RUN_HEADS).to(tl.int64)
     # A padding row may hold anything, which must not set the scale of the group's queries.
     real = (head < HEADS) & (tl.load(key_counts + entry_row, entry_row < rows, other=0) > 0)
     starts = queries + entry_row * row_stride + head * head_stride
     tile, unit = load_queries(starts, starts, real, DIM, 0, 1, DOT)
-    weight = tl.load(weights + entry_row * weight_stride + head, real, other=0.0)
+    weight = tl.load(weights + entry_row * weight_stride + head, real, other=0.0).to(tl.float32)
     weight *= unit * load_cache_scale(cache, None)
 
     waiting = tl.where(key_count > start, tl.minimum(key_count, start + stretch), 0)
@@ -129,12 +169,12 @@ def index_scores_kernel(
         stop = tl.max(stops)
         table_row = block_table + served.to(tl.int64) * table_stride
         pages = look_up_pages(table_row, start, stop, PAGE_SIZE, TILE_KEYS)
-        for base in tl.range(start, stop, TILE_KEYS, num_stages=3):
+        # Addresses hoisted out of this loop would spill with four rows of 64 heads.
+        for base in tl.range(start, stop, TILE_KEYS, num_stages=3, disable_licm=True):
             key = base + tl.arange(0, TILE_KEYS)
             offsets = slot_offsets(pages, base, page_stride, TOKEN_STRIDE, PAGE_SIZE, TILE_KEYS)
             keys = load_keys(cache + offsets, key < stop, 0, DIM, DOT)
-            products = tl.maximum(tl.dot(tile[0], tl.trans(keys)), 0.0) * weight[:, None]
-            found = tl.sum(products.reshape(ROWS, TILE_HEADS, TILE_KEYS), 1)
+            found = _weigh_products(keys, tile[0], weight, ROWS)
             if SCALE_STRIDE > 0:
                 offsets = slot_offsets(pages, base, page_stride, SCALE_STRIDE, PAGE_SIZE, TILE_KEYS)
                 scales = cache + PAGE_SIZE * TOKEN_STRIDE + offsets

@@ -26,6 +26,8 @@ E4M3_MAX = 448.0
 SMALLEST_INDEX_PEAK = 1e-4  # as in the model's own indexer
 SMALLEST_PACKED_SCALE = 1e-4  # as in vLLM's writer
 
+Choice = tuple[torch.Tensor, torch.Tensor]
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -36,12 +38,25 @@ class Rows:
     block_table: torch.Tensor  # [requests, pages]
     most_keys: int  # at least the largest of `keys`, and within the block table
     shard: Shard = Shard()  # noqa: RUF009
+    step: int = 1  # these are every n-th of the batch's rows
 
     def __len__(self) -> int:
         return self.keys.shape[0]
 
     def __getitem__(self, rows: slice) -> "Rows":
-        return replace(self, requests=self.requests[rows], keys=self.keys[rows])
+        return replace(
+            self,
+            requests=self.requests[rows].contiguous(),
+            keys=self.keys[rows].contiguous(),
+            step=self.step * (rows.step or 1),
+        )
+
+
+def new_choice(rows: int, count: int, device: torch.device) -> Choice:
+    return (
+        torch.empty((rows, count), dtype=torch.float32, device=device),
+        torch.empty((rows, count), dtype=torch.int32, device=device),
+    )
 
 
 def new_output(
@@ -57,7 +72,7 @@ class SparseKernels(Protocol):
 
     A choice is scores (float32) and positions (int32), both [rows, count]. It holds each row's
     best tokens in any fixed order, with ties going to the earlier position. Its padding, which may
-    stand anywhere, is (-inf, -1).
+    stand anywhere, is (-inf, -1). An `out` is contiguous, and is filled and returned.
     """
 
     def write_index_keys(
@@ -75,14 +90,20 @@ class SparseKernels(Protocol):
         cache: torch.Tensor,
         rows: Rows,
         count: int,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """This shard's choice. Queries are [rows, heads, dim], weights float32 [rows, heads].
+        *,
+        out: Choice | None = None,
+    ) -> Choice:
+        """This shard's choice. Queries are [rows, heads, dim], and weights [rows, heads].
 
         A key's score is the weighted sum over heads of relu(query . key).
         """
 
     def merge_choices(
-        self, scores: torch.Tensor, positions: torch.Tensor, count: int
+        self,
+        scores: torch.Tensor,
+        positions: torch.Tensor,
+        count: int,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """The positions of the choice among several shards', which are [shards, rows, count]."""
 
@@ -100,6 +121,7 @@ class SparseKernels(Protocol):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Attention over the positions that this shard holds and that the row may see.
 
+        Queries are [rows, heads, width], or [rows, groups, heads of a group, width].
         The output is [rows, heads, latent], stored head-major unless `token_major`. The natural LSE
         is float32 [rows, heads]. A row with no such position gets 0 and -inf.
         """

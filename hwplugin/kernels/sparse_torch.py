@@ -17,7 +17,9 @@ from hwplugin.kernels.sparse_shapes import (
     SCALE_BYTES,
     SMALLEST_INDEX_PEAK,
     SMALLEST_PACKED_SCALE,
+    Choice,
     Rows,
+    new_choice,
     new_output,
 )
 
@@ -54,29 +56,39 @@ def _index_parts(pages: Tensor) -> tuple[Tensor, Tensor]:
     return keys.unflatten(-1, (page_size, dim)), scales.view(torch.float32)
 
 
+def read_index_keys(pages: Tensor) -> Tensor:
+    """[..., page size, dim], in a floating type."""
+    if pages.dtype != torch.uint8:
+        return pages
+    keys, scales = _index_parts(pages)
+    return keys.view(E4M3).float() * scales[..., None]
+
+
 def index_scores(queries: Tensor, weights: Tensor, cache: Tensor, rows: Rows) -> Tensor:
     """[rows, rows.most_keys], with -inf for the keys that a row may not see."""
     page_count = -(-rows.most_keys // cache.shape[1])
     pages = gather_slots(cache, rows.block_table[:, :page_count].index_select(0, rows.requests))
-    if cache.dtype == torch.uint8:
-        keys, scales = _index_parts(pages)
-        pages = keys.view(E4M3).float() * scales[..., None]
-    keys = pages.flatten(1, 2)[:, : rows.most_keys].float()
-    scores = (weights[:, None] @ (queries.float() @ keys.mT).relu())[:, 0]
+    keys = read_index_keys(pages).flatten(1, 2)[:, : rows.most_keys].float()
+    scores = (weights[:, None].float() @ (queries.float() @ keys.mT).relu())[:, 0]
     is_visible = torch.arange(rows.most_keys, device=cache.device) < rows.keys[:, None]
     return torch.where(is_visible, scores, -torch.inf)
 
 
 def choose_tokens(
-    queries: Tensor, weights: Tensor, cache: Tensor, rows: Rows, count: int
-) -> tuple[Tensor, Tensor]:
-    scores = weights.new_empty(len(rows), count)
-    positions = scores.new_empty(scores.shape, dtype=torch.int32)
+    queries: Tensor,
+    weights: Tensor,
+    cache: Tensor,
+    rows: Rows,
+    count: int,
+    *,
+    out: Choice | None = None,
+) -> Choice:
+    scores, positions = out or new_choice(len(rows), count, cache.device)
     for chunk in _chunks(len(rows), rows.most_keys * sum(queries.shape[1:])):
         found = index_scores(queries[chunk], weights[chunk], cache, rows[chunk])
         scores[chunk], keys = _best(found, count)
         positions[chunk] = rows.shard.positions(keys)
-    return scores, torch.where(scores > -torch.inf, positions, NO_TOKEN)
+    return scores, positions.masked_fill_(~(scores > -torch.inf), NO_TOKEN)
 
 
 def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -86,12 +98,15 @@ def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return ordered[:, :count], columns[:, :count]
 
 
-def merge_choices(scores: Tensor, positions: Tensor, count: int) -> Tensor:
+def merge_choices(
+    scores: Tensor, positions: Tensor, count: int, out: Tensor | None = None
+) -> Tensor:
     scores, positions = (part.transpose(0, 1).flatten(1) for part in (scores, positions))
     # As floats, which hold any position exactly, and which an NPU sorts on its vector cores.
     by_position = positions.float().argsort(dim=1)
     _, columns = _best(scores.gather(1, by_position), count)
-    return positions.gather(1, by_position.gather(1, columns))
+    best = positions.gather(1, by_position.gather(1, columns))
+    return best if out is None else out.copy_(best)
 
 
 def find_slots(rows: Rows, positions: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
@@ -150,6 +165,7 @@ def attend(
     *,
     token_major: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    q_latent, q_rope = q_latent.flatten(1, -2), q_rope.flatten(1, -2)
     tokens, heads, latent_dim = q_latent.shape
     out = new_output(tokens, heads, latent_dim, q_latent, token_major)
     lse = out.new_empty(tokens, heads, dtype=torch.float32)

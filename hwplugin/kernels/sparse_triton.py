@@ -5,13 +5,12 @@ A `card` lays the work out for that card instead of the tensors' own.
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from hwplugin.errors import UnsupportedError
+from hwplugin.errors import BadInputError, UnsupportedError
 from hwplugin.kernels.mla_decode import (
     DOT_DTYPES,
     INTERPRETED,
@@ -24,12 +23,21 @@ from hwplugin.kernels.mla_decode import (
 )
 from hwplugin.kernels.mla_merge import mla_merge_kernel
 from hwplugin.kernels.mla_shapes import FP8_DTYPES, DecodeShape
-from hwplugin.kernels.mla_tiling import INTERPRETER, Card, Tiling, card_of, choose_tiling
+from hwplugin.kernels.mla_tiling import HOPPER, Card, Tiling, Workload, serving_tiling
+from hwplugin.kernels.mla_tiling import attention_tiling as attention_tiling
 from hwplugin.kernels.shard import Shard
 from hwplugin.kernels.sparse_attention import sparse_attention_kernel, sparse_slots_kernel
 from hwplugin.kernels.sparse_index import index_scores_kernel, index_write_kernel
 from hwplugin.kernels.sparse_select import LEAST_TILES, select_kernel
-from hwplugin.kernels.sparse_shapes import PACKED_BYTES, PACKED_GROUP, SCALE_BYTES, Rows, new_output
+from hwplugin.kernels.sparse_shapes import (
+    PACKED_BYTES,
+    SCALE_BYTES,
+    Choice,
+    Rows,
+    new_choice,
+    new_output,
+)
+from hwplugin.kernels.tune_file import tuned_card
 
 # Rows are taken in chunks whose scores, shortlists or slots fit in this.
 CHUNK_BYTES = 176 << 20
@@ -42,6 +50,7 @@ _LEAST_TILE = 16
 _WRITTEN_TOKENS = 16
 _SHARING_QUERIES = 128
 _SCORED_KEYS = 64
+_SCORING_WARPS = 4
 # A program loads its queries for no fewer keys than this.
 _LEAST_KEYS = 256
 # Enough that a long row among short ones is spread out, and few enough that idle ones cost little.
@@ -50,7 +59,6 @@ _LEAST_LANES = 256
 _LANES_PER_WARP = 256
 _MOST_WARPS = 16
 _MOST_PARTS = 8
-_SM120 = 120
 # The interpreter pays per operation rather than per element, so a program takes many rows there.
 _INTERPRETED_ROWS = 32
 
@@ -60,7 +68,7 @@ def scratch_bytes(
 ) -> int:
     """The most that any call with at most these sizes allocates, besides what it returns."""
     choosing, listing = _choice_bytes(most_keys, count), _list_bytes(count)
-    card = device if isinstance(device, Card) else card_of(device)
+    card = device if isinstance(device, Card) else tuned_card(device)
     # A part has a shortlist and a choice, which is smaller.
     parts = min(rows * _MOST_PARTS, card.multiprocessors) * 2 * _choice_bytes(0, count)
     return max(
@@ -72,13 +80,6 @@ def scratch_bytes(
 def most_unsplit_keys(count: int) -> int:
     """Longer rows are cut into parts for selection, if they are too few to fill the card."""
     return LEAST_TILES.value * _lanes(count)
-
-
-def attention_tiling(card: Card, fp8: bool, heads: int) -> Tiling:
-    """Rounding up keeps 99 KiB cards off their widest tile, which has no room for slots."""
-    queries = max(_LEAST_TILE, next_power_of_2(heads))
-    tiling = choose_tiling(card, fp8, queries)
-    return replace(tiling, queries=min(tiling.queries, queries))
 
 
 def write_index_keys(keys: Tensor, cache: Tensor, slots: Tensor) -> None:
@@ -105,12 +106,14 @@ def choose_tokens(
     rows: Rows,
     count: int,
     card: Card | None = None,
-) -> tuple[Tensor, Tensor]:
+    *,
+    out: Choice | None = None,
+) -> Choice:
     _check_index(queries.shape[2], queries=queries, weights=weights, cache=cache, **_tables(rows))
-    card = card or card_of(cache.device)
-    scores = _empty(cache, torch.float32, len(rows), count)
-    positions = _empty(cache, torch.int32, len(rows), count)
-    is_prefill = len(rows) >= PREFILL_ROWS * len(rows.block_table)
+    card = card or tuned_card(cache.device)
+    scores, positions = out or new_choice(len(rows), count, cache.device)
+    _check_results(scores, positions)
+    is_prefill = len(rows) * rows.step >= PREFILL_ROWS * len(rows.block_table)
     for chunk in _chunks(len(rows), _choice_bytes(rows.most_keys, count)):
         found = _score(queries[chunk], weights[chunk], cache, rows[chunk], is_prefill, card)
         _select_keys(found, rows[chunk], scores[None, chunk], positions[None, chunk], card)
@@ -118,10 +121,13 @@ def choose_tokens(
     return scores, positions
 
 
-def merge_choices(scores: Tensor, positions: Tensor, count: int) -> Tensor:
+def merge_choices(
+    scores: Tensor, positions: Tensor, count: int, out: Tensor | None = None
+) -> Tensor:
     if scores.stride() != positions.stride() or scores.stride(2) != 1:
         scores, positions = scores.contiguous(), positions.contiguous()
-    best = _empty(scores, torch.int32, scores.shape[1], count)
+    best = _empty(scores, torch.int32, scores.shape[1], count) if out is None else out
+    _check_results(best)
     for chunk in _chunks(len(best), _choice_bytes(0, count)):
         _select(scores[:, chunk], positions[:, chunk], None, None, best[None, chunk], Shard())
     return best
@@ -138,38 +144,44 @@ def attend(
     card: Card | None = None,
     *,
     token_major: bool = False,
+    tiling: Tiling | None = None,
 ) -> tuple[Tensor, Tensor]:
-    dtype, (_, heads, latent_dim), count = q_latent.dtype, q_latent.shape, positions.shape[1]
-    shape = DecodeShape(len(rows), 1, heads, latent_dim, q_rope.shape[2], cache.shape[1])
+    if q_latent.ndim == 3:
+        q_latent, q_rope = q_latent[:, None], q_rope[:, None]
+    _, groups, group_heads, latent_dim = q_latent.shape
+    dtype = q_latent.dtype
+    heads = groups * group_heads
+    count = positions.shape[1]
+    shape = DecodeShape(len(rows), 1, heads, latent_dim, q_rope.shape[3], cache.shape[1])
     check_support(shape, q_latent)
     check_strides(
         q_latent=q_latent, q_rope=q_rope, cache=cache, positions=positions, **_tables(rows)
     )
-    card = card or card_of(cache.device)
+    card = card or tuned_card(cache.device)
     fp8 = cache.dtype in FP8_DTYPES
     packed = fp8 and cache.shape[2] == PACKED_BYTES
     q_latent, q_rope = _readable(q_latent), _readable(q_rope if shape.rope_dim else q_latent)
     cache = view_fp8(cache, card) if fp8 else cache
     out = new_output(len(rows), heads, latent_dim, q_latent, token_major)
     lse = _empty(cache, torch.float32, len(rows), heads)
-    tiling = attention_tiling(card, fp8, heads)
-    if packed and card.capability >= _SM120 and tiling.queries > _LEAST_TILE:
-        tiling = replace(tiling, warps=8)  # four would spill
+    workload = Workload("sparse", "packed" if packed else "fp8" if fp8 else "plain", heads)
+    tiling = tiling or serving_tiling(card, workload, (latent_dim, shape.rope_dim))
     head_tiles, workers = tiling.grid(card, heads)
     partials = carve_workspace(None, workers, shape, cache.device)
     for chunk in _chunks(len(rows), _list_bytes(count)):
         results = (*partials, out[chunk], lse[chunk])
         sparse_attention_kernel[head_tiles, workers](
             q_latent[chunk],
-            *q_latent.stride()[:2],
+            *q_latent.stride()[:3],
             q_rope[chunk],
-            *q_rope.stride()[:2],
+            *q_rope.stride()[:3],
             cache,
             cache_scale if fp8 and not packed else None,
             *_list_slots(rows[chunk], positions[chunk], cache),
             float(scale),
             len(rows[chunk]),
             heads,
+            group_heads,
             *results,
             *out.stride()[:2],
             COUNT=count,
@@ -177,18 +189,16 @@ def attend(
             ROPE=shape.rope_dim,
             SLOT_UNIT=_slot_unit(cache),
             PACKED=packed,
-            TILE_QUERIES=tiling.queries,
-            TILE_KEYS=tiling.keys,
-            STRIPS=max(1, latent_dim // (PACKED_GROUP if packed else tiling.strip_columns)),
-            STAGES=tiling.buffers + 1,
             DOT=DOT_DTYPES[torch.float16 if fp8 and dtype != torch.float32 else q_latent.dtype],
-            num_warps=tiling.warps,
+            **tiling.kernel_options(latent_dim),
             maxnreg=MAX_REGISTERS,
         )
         if workers > 1:
             mla_merge_kernel[heads, workers - 1](*results, latent_dim, out.stride(1), out.stride(0))
     if out.dtype != dtype:
-        out = new_output(*out.shape, _empty(out, dtype, 0), token_major).copy_(out)
+        out = new_output(len(rows), heads, latent_dim, _empty(out, dtype, 0), token_major).copy_(
+            out
+        )
     return out, lse
 
 
@@ -204,8 +214,7 @@ def _score(
         token_stride, scale_stride = (size // cache.element_size() for size in (dim, SCALE_BYTES))
         dot_dtype = torch.float32 if is_float32 else torch.float16
     tile_heads = max(_LEAST_TILE, next_power_of_2(heads))
-    group = max(1, _SHARING_QUERIES // tile_heads) if is_prefill else 1
-    group = _INTERPRETED_ROWS if card == INTERPRETER else group
+    group, tile_keys = _score_tile(card, tile_heads, is_prefill)
     groups = cdiv(len(rows), group)
     most_workers = cdiv(_SCORERS_PER_MULTIPROCESSOR * card.multiprocessors, groups)
     scores = _empty(cache, torch.float32, len(rows), _padded(rows.most_keys))
@@ -228,13 +237,26 @@ def _score(
         DIM=dim,
         ROWS=group,
         TILE_HEADS=tile_heads,
-        TILE_KEYS=_SCORED_KEYS,
+        TILE_KEYS=tile_keys,
         LEAST_KEYS=_LEAST_KEYS,
         DOT=DOT_DTYPES[dot_dtype],
-        num_warps=8 if group * tile_heads >= _SHARING_QUERIES else 4,
+        num_warps=_SCORING_WARPS,
         maxnreg=MAX_REGISTERS,
     )
     return scores
+
+
+def _score_tile(card: Card, tile_heads: int, is_prefill: bool) -> tuple[int, int]:
+    """The rows and the keys that a program scores at once."""
+    if card.is_interpreter:
+        return _INTERPRETED_ROWS, _SCORED_KEYS
+    if not is_prefill:
+        return 1, _SCORED_KEYS
+    rows = max(1, _SHARING_QUERIES // tile_heads)
+    if rows == _SCORING_WARPS // 2 and card.capability != HOPPER:
+        # With a row each, no warp waits for another's sum. Hopper's product needs all 64 keys.
+        return _SCORING_WARPS, _SCORED_KEYS // 2
+    return rows, _SCORED_KEYS
 
 
 def _select_keys(
@@ -348,6 +370,12 @@ def _choice_bytes(most_keys: int, count: int) -> int:
 
 def _list_bytes(count: int) -> int:
     return count * torch.int64.itemsize + torch.int32.itemsize
+
+
+def _check_results(*results: Tensor) -> None:
+    for result in results:
+        if not result.is_contiguous():
+            raise BadInputError(f"out has strides {result.stride()}.", "Make it contiguous.")
 
 
 def _check_index(dim: int, **tensors: Tensor) -> None:

@@ -19,7 +19,7 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.platforms import current_platform
 
 from hwplugin.common.selection import backend_for
-from hwplugin.common.sparse_mla import TorchSparseMLABackend
+from hwplugin.common.sparse_mla import SparseMetadata, TorchSparseMLABackend
 from hwplugin.kernels.sparse_shapes import SCALE_BYTES
 
 KEY_NORM_EPSILON = 1e-6
@@ -50,6 +50,13 @@ class IndexCache(DeepseekV32IndexerCache):
 
     def get_attn_backend(self) -> Any:
         return self._backend
+
+    def metadata(self) -> SparseMetadata | None:
+        """The running step's. There is none while memory is being profiled."""
+        batch = get_forward_context().attn_metadata
+        if batch is None:
+            return None
+        return (batch[0] if isinstance(batch, list) else batch)[self.prefix]
 
 
 class Indexer(nn.Module):
@@ -87,9 +94,16 @@ class Indexer(nn.Module):
     def process_weights_after_loading(self) -> None:
         fuse_indexer_wk_weights_proj(self)
 
+    def project_queries(self, q_lora: Tensor) -> Tensor:
+        return self.wq_b(q_lora)[0].unflatten(1, (self.n_head, self.head_dim))
+
+    def project_keys(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's key, and the weights of its query's heads."""
+        return self.wk_weights_proj(hidden)[0].split([self.head_dim, self.n_head], dim=1)
+
     def forward(self, hidden: Tensor, q_lora: Tensor, positions: Tensor, rotary: Any) -> None:
-        queries = self.wq_b(q_lora)[0].unflatten(1, (self.n_head, self.head_dim))
-        keys, weights = self.wk_weights_proj(hidden)[0].split([self.head_dim, self.n_head], dim=1)
+        queries = self.project_queries(q_lora)
+        keys, weights = self.project_keys(hidden)
         keys = self.k_norm(keys)[:, None]
         rope = slice(self.rope_dim)
         queries[..., rope], keys[..., rope] = rotary(positions, queries[..., rope], keys[..., rope])
@@ -98,11 +112,10 @@ class Indexer(nn.Module):
 
     @eager_break_during_capture
     def _choose(self, queries: Tensor, keys: Tensor, weights: Tensor) -> None:
-        batch = get_forward_context().attn_metadata
-        if batch is None:  # memory is being profiled
+        metadata = self.k_cache.metadata()
+        if metadata is None:
             return
         cache, impl = self.k_cache.kv_cache, self.k_cache.get_attn_backend().get_impl_cls()
-        metadata = (batch[0] if isinstance(batch, list) else batch)[self.k_cache.prefix]
         real = slice(metadata.num_actual_tokens)
         impl.kernels.write_index_keys(keys[real], cache, metadata.slot_mapping[real])
         chosen = self.topk_indices_buffer[real]

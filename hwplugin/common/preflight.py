@@ -17,7 +17,9 @@ from hwplugin.common import agreement
 from hwplugin.common.indexer import quantises_index_keys
 from hwplugin.common.mla import own_shard
 from hwplugin.common.selection import backend_for, has_our_indexer
-from hwplugin.errors import HwpluginError
+from hwplugin.errors import HwpluginError, UnsupportedError
+from hwplugin.kernels.sparse_inputs_check import LayerShape
+from hwplugin.kernels.tune_file import find_tuning
 from hwplugin.patch.platform import TRITON_MLA, TRITON_SPARSE_MLA
 from hwplugin.patch.registry import Registration
 
@@ -29,33 +31,66 @@ def confirm_mla_kernel(
 ) -> None:
     """Try our MLA kernel on this device. If any rank finds fault, all ranks take `fallback`.
 
-    `fallback` is a value of HWPLUGIN_MLA_BACKEND. Every rank must call this, unless `alone`.
+    `fallback` is a value of HWPLUGIN_MLA_BACKEND. A model with our sparse kernels is refused
+    instead. Every rank must call this, unless `alone`.
     """
     models = _mla_models(vllm_config)
     if not models:
         return
-    fault = None
-    if envs.MLA_CHECK.get():
-        with set_current_vllm_config(vllm_config):
-            faults = (_find_fault(vllm_config, *one, device) for one in models)
-            fault = next(filter(None, faults), None)
-
-    world = get_world_group()
-    report = f"Rank {world.rank}: {fault}" if fault else ""
-    reports = [report] if alone else agreement.gather(report, world)
-    if not any(reports):
-        return
     with set_current_vllm_config(vllm_config):
-        if any(_gets_sparse_kernels(vllm_config, *one) for one in models):
-            fallback = "torch"  # vLLM may have no sparse backend for this card
+        is_sparse = any(_gets_sparse_kernels(vllm_config, *one) for one in models)
+        is_ours = is_sparse or any(_gets(TRITON_MLA, vllm_config, False, *one) for one in models)
+        is_tuned = is_ours and _announce_tilings(device)
+        faults = _faults_of_all_ranks(vllm_config, device, alone)
+        if faults and (is_tuned if alone else any(agreement.gather(is_tuned, get_world_group()))):
+            logger.warning(
+                "hwplugin's MLA kernel failed its start-up check with tuned tilings, so all ranks "
+                "try the built-in ones. Run `hwplugin tune` again, or set "
+                "HWPLUGIN_TUNED_TILINGS=0. %s",
+                faults,
+            )
+            envs.TUNED_TILINGS.set("0")
+            faults = _faults_of_all_ranks(vllm_config, device, alone)
+    if not faults:
+        return
+    if is_sparse:
+        raise UnsupportedError(
+            f"hwplugin's sparse MLA kernels failed their start-up check. {faults}",
+            "Set HWPLUGIN_MLA_BACKEND=vllm if vLLM has a sparse backend for this card. "
+            "HWPLUGIN_MLA_BACKEND=torch works on any, but is too slow for long contexts.",
+        )
     logger.warning(
         "hwplugin's MLA kernel failed its start-up check, so all ranks use "
         "HWPLUGIN_MLA_BACKEND=%s. If the device has not recovered, set that and start again. %s",
         fallback,
-        " ".join(filter(None, reports)),
+        faults,
     )
     envs.MLA_BACKEND.set(fallback)
     selector._cached_get_attn_backend.cache_clear()
+
+
+def _announce_tilings(device: torch.device) -> bool:
+    """Whether tuned tilings are in use."""
+    tuning = find_tuning(device)
+    for warning in tuning.warnings:
+        logger.warning("hwplugin ignores a tune file. %s", warning)
+    if tuning.card.tuned:
+        logger.info("hwplugin uses %d tuned tilings from %s.", len(tuning.card.tuned), tuning.path)
+    elif envs.TUNED_TILINGS.get():
+        logger.info("hwplugin uses its built-in tilings. `hwplugin tune` looks for faster ones.")
+    else:
+        logger.info("hwplugin uses its built-in tilings: HWPLUGIN_TUNED_TILINGS is off.")
+    return bool(tuning.card.tuned)
+
+
+def _faults_of_all_ranks(vllm_config: VllmConfig, device: torch.device, alone: bool) -> str:
+    fault = None
+    if envs.MLA_CHECK.get():
+        faults = (_find_fault(vllm_config, *one, device) for one in _mla_models(vllm_config))
+        fault = next(filter(None, faults), None)
+    world = get_world_group()
+    report = f"Rank {world.rank}: {fault}" if fault else ""
+    return " ".join(filter(None, [report] if alone else agreement.gather(report, world)))
 
 
 def _mla_models(vllm_config: VllmConfig) -> list[tuple[ModelConfig, ParallelConfig]]:
@@ -106,6 +141,7 @@ def _find_dense_fault(
         cache.block_size,
         dims.kv_lora_rank,
         dims.qk_rope_head_dim,
+        graphs=not model.enforce_eager,
     )
     if fault is None:
         logger.info("hwplugin's MLA kernel matches its reference on %s.", device)
@@ -132,6 +168,15 @@ def _find_sparse_fault(
         cache.block_size,
         own_shard(parallel),
         quantises_index_keys(model.dtype),
+        graphs=not model.enforce_eager,
+        layer=LayerShape(
+            config.q_lora_rank,
+            model.get_num_attention_heads(parallel),
+            config.qk_nope_head_dim,
+            config.index_n_heads,
+            config.index_head_dim,
+            index_is_neox=not getattr(config, "indexer_rope_interleave", False),
+        ),
     )
     if fault is None:
         logger.info("hwplugin's sparse MLA kernels match their reference on %s.", device)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed import get_dcp_group
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention.sparse_mla_attention import SharedTopkIndicesBuffer
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
@@ -14,17 +14,19 @@ from vllm.v1.attention.backend import (
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
     MLAAttentionImpl,
+    max_decode_query_len,
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from hwplugin.common.mla import DecodeQuery, LatentAttention, PluginMLABackend, own_shard
-from hwplugin.kernels import sparse_torch
+from hwplugin.common.token_choice import MAX_GATHERED_CANDIDATES as MAX_GATHERED_CANDIDATES
+from hwplugin.common.token_choice import Scoring
+from hwplugin.kernels import sparse_inputs_torch, sparse_torch
 from hwplugin.kernels.ragged import count_reached
 from hwplugin.kernels.shard import Shard
+from hwplugin.kernels.sparse_inputs import InputKernels
 from hwplugin.kernels.sparse_shapes import Rows, SparseKernels
 from hwplugin.patch.platform import TORCH_SPARSE_MLA
-
-MAX_GATHERED_CANDIDATES = 1 << 22  # of all shards, in one exchange
 
 
 @dataclass(eq=False)
@@ -42,6 +44,8 @@ class SparseMetadata(AttentionMetadata):
     num_prefills: int = 0
     prefill: None = None
     decode: None = None
+    # Whether the TP ranks share out the indexer's rows, at the price of one more exchange.
+    takes_turns: bool = False
 
 
 class SparseMetadataBuilder(AttentionMetadataBuilder):
@@ -51,6 +55,8 @@ class SparseMetadataBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         is_sharded = kv_cache_spec.dcp_sharded  # a draft model's cache may not be
         self._shard = own_shard(vllm_config.parallel_config) if is_sharded else Shard()
+        self._tp_ranks = get_tp_group().world_size
+        self._longest_decode = max_decode_query_len(vllm_config)
         tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self._row_numbers = torch.arange(tokens, dtype=torch.int32, device=device)
         # A captured graph keeps reading these at one address.
@@ -73,6 +79,7 @@ class SparseMetadataBuilder(AttentionMetadataBuilder):
             self._shard.most_keys(max(1, batch.max_seq_len)),
             table.shape[1] * self.kv_cache_spec.block_size,
         )
+        has_prefill = batch.max_query_len > self._longest_decode
         return SparseMetadata(
             Rows(requests, self._keys[:tokens].copy_(keys), table, most_keys, self._shard),
             batch.slot_mapping,
@@ -82,11 +89,13 @@ class SparseMetadataBuilder(AttentionMetadataBuilder):
             num_actual_tokens=tokens,
             num_decode_tokens=tokens,
             num_decodes=batch.num_reqs,
+            takes_turns=has_prefill and self._shard.ranks < self._tp_ranks <= tokens,
         )
 
 
 class SparseMLAImpl(LatentAttention, SharedTopkIndicesBuffer, MLAAttentionImpl):
     kernels: ClassVar[SparseKernels] = sparse_torch
+    input_kernels: ClassVar[InputKernels] = sparse_inputs_torch
 
     is_sparse = True
     supports_dense_mha_prefill = False
@@ -140,23 +149,14 @@ class SparseMLAImpl(LatentAttention, SharedTopkIndicesBuffer, MLAAttentionImpl):
         chosen: torch.Tensor,
     ) -> None:
         """Fill `chosen` with positions in the whole sequence, the same ones on every rank."""
-        rows, count = metadata.rows, chosen.shape[1]
+        count = chosen.shape[1]
+        scoring = Scoring(cls.kernels, queries, weights, cache, metadata.rows)
         if metadata.max_seq_len <= count:  # attention leaves out those that a row may not see
             chosen.copy_(torch.arange(count, dtype=chosen.dtype, device=chosen.device))
-            return
-        step = max(1, MAX_GATHERED_CANDIDATES // (rows.shard.ranks * count))
-        for chunk in (slice(first, first + step) for first in range(0, len(rows), step)):
-            choice = cls.kernels.choose_tokens(
-                queries[chunk], weights[chunk], cache, rows[chunk], count
-            )
-            chosen[chunk] = cls._merge_shards(*choice) if rows.shard.ranks > 1 else choice[1]
-
-    @classmethod
-    def _merge_shards(cls, scores: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Each of the sequence's best tokens is among the best of its own shard."""
-        own = torch.stack((scores.view(torch.int32), positions))
-        scores, positions = get_dcp_group().all_gather(own[None], dim=0).unbind(1)
-        return cls.kernels.merge_choices(scores.view(torch.float32), positions, own.shape[2])
+        elif metadata.takes_turns:
+            scoring.choose_in_turns(chosen)
+        else:
+            scoring.choose(chosen)
 
     def forward_mqa(
         self,

@@ -6,13 +6,15 @@ from vllm.v1.attention.backend import AttentionCGSupport
 
 from hwplugin.common.mla_triton import TritonKernelLimits
 from hwplugin.common.sparse_mla import SparseMetadataBuilder, SparseMLAImpl, TorchSparseMLABackend
-from hwplugin.kernels import sparse_triton
+from hwplugin.kernels import sparse_inputs_triton, sparse_triton
+from hwplugin.kernels.sparse_inputs import InputKernels
 from hwplugin.kernels.sparse_shapes import SparseKernels
 from hwplugin.patch.platform import TRITON_SPARSE_MLA
 
 
 class TritonSparseMLAImpl(SparseMLAImpl):
     kernels: ClassVar[SparseKernels] = sparse_triton
+    input_kernels: ClassVar[InputKernels] = sparse_inputs_triton
 
 
 class TritonSparseMetadataBuilder(SparseMetadataBuilder):

@@ -1,6 +1,7 @@
 """Runs inside the workers: reports what they really use, and plants faults."""
 
 import contextlib
+from unittest import mock
 from urllib.parse import urlsplit
 
 import psutil
@@ -11,14 +12,16 @@ from vllm.utils.network_utils import get_ip
 
 from hwplugin import envs
 from hwplugin.backends.host.worker import HostWorker
+from hwplugin.kernels.tune_file import tuned_card
 from hwplugin.patch import worker as worker_patches
 from tests.e2e.dcp_probe import DcpProbe
+from tests.e2e.kernel_probe import KernelProbe
 from tests.e2e.npu_probe import NpuProbe
 
 SCALE_FAULT = 0.8
 
 
-class Probe(DcpProbe, NpuProbe):
+class Probe(DcpProbe, KernelProbe, NpuProbe):
     def _attention_layers(self):
         layers = self.vllm_config.compilation_config.static_forward_context.values()
         return [layer for layer in layers if hasattr(layer, "attn_backend")]
@@ -105,10 +108,25 @@ class Probe(DcpProbe, NpuProbe):
 
 
 class WorkerWithFaultyKernelOnRankOne(HostWorker):
-    def load_model(self, **options):
-        if self.rank == 1:
-            from hwplugin.kernels import mla_check
+    def is_faulty(self):
+        return self.rank == 1
 
-            decode = mla_check.mla_decode
-            mla_check.mla_decode = lambda scale, **rest: decode(scale=scale * SCALE_FAULT, **rest)
-        super().load_model(**options)
+    def spoiled(self, kernel):
+        def launch(scale, **rest):
+            return kernel(scale=scale * (SCALE_FAULT if self.is_faulty() else 1), **rest)
+
+        return launch
+
+    def load_model(self, **options):
+        from hwplugin.kernels import mla_check, sparse_triton
+
+        with (
+            mock.patch.object(mla_check, "mla_decode", self.spoiled(mla_check.mla_decode)),
+            mock.patch.object(sparse_triton, "attend", self.spoiled(sparse_triton.attend)),
+        ):
+            super().load_model(**options)
+
+
+class WorkerWithFaultyTilingsOnRankOne(WorkerWithFaultyKernelOnRankOne):
+    def is_faulty(self):
+        return super().is_faulty() and bool(tuned_card(self.device).tuned)

@@ -1,13 +1,32 @@
 """Sparse MLA on host. The longest prompt is over five times the indexer's top-k."""
 
+from itertools import pairwise
+
 import pytest
 
-from tests.e2e import layouts, parity
+from tests.e2e import layouts, parity, tiny_models
 
 pytestmark = pytest.mark.host_only
 
 PATHS = {"torch": "HWPLUGIN_TORCH_SPARSE_MLA", "triton": "HWPLUGIN_TRITON_SPARSE_MLA"}
+STEP_TOKENS = dict(pairwise(tiny_models.FLAGS))["--max-num-batched-tokens"]
+TP = ("-tp", 2)
 DCP = ("-tp", 2, "-dcp", 2)
+
+
+def assert_scoring_is_shared(engine, model, flags):
+    """The TP ranks that hold the same keys each score an equal share of a prompt's rows."""
+    sizes = dict(pairwise(flags))
+    holders = sizes.get("-tp", 1) // sizes.get("-dcp", 1)
+    prompts = parity.random_prompts([2 * STEP_TOKENS], 500, seed=2)
+    engine.ask_workers("watch_scoring")
+    parity.assert_parity(parity.load_reference(model), engine.greedy(prompts, 2))
+    by_rank = [scored for scored in engine.ask_workers("scored_rows") if scored]
+    print(f"rows scored in two steps of {STEP_TOKENS} and one of decode: {by_rank}")
+    assert len(by_rank) >= sizes.get("-tp", 1)
+    for scored in by_rank:
+        indexers = len(scored) // 3
+        assert scored == [STEP_TOKENS // holders] * 2 * indexers + [1] * indexers
 
 
 def assert_sparse_parity(start_engine, model, path, flags, **settings):
@@ -19,6 +38,7 @@ def assert_sparse_parity(start_engine, model, path, flags, **settings):
         )
         assert ("kernels match their reference" in engine.log) == (path == "triton")
         layouts.assert_parity(engine, model, new_tokens=6)
+        assert_scoring_is_shared(engine, model, flags)
 
         engine.ask_workers("attend_densely")
         unseen = parity.random_prompts([130], 500, seed=1)
@@ -28,7 +48,7 @@ def assert_sparse_parity(start_engine, model, path, flags, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "path", "flags"), [("deepseek_v32", "torch", ()), ("glm_moe_dsa", "torch", DCP)]
+    ("name", "path", "flags"), [("deepseek_v32", "torch", TP), ("glm_moe_dsa", "torch", DCP)]
 )
 def test_parity(start_engine, tiny_model, name, path, flags):
     """The nightly tests have the other combinations."""

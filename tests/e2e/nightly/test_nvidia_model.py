@@ -6,6 +6,7 @@ import pytest
 
 from tests.e2e import layouts, parity
 from tests.e2e.nightly.test_ascend import DEEPSEEK_YARN
+from tests.e2e.test_sparse import PATHS, assert_scoring_is_shared
 
 pytestmark = pytest.mark.host_only
 
@@ -19,6 +20,8 @@ FLAGS = (
 CASES = {
     "alone, with YaRN": ("deepseek_v32", ()),
     "dcp": ("glm_moe_dsa", ("-tp", 2, "-dcp", 2)),
+    "tp": ("glm_moe_dsa", ("-tp", 2)),
+    "turns under dcp": ("deepseek_v32", ("-tp", 4, "-dcp", 2)),
     "pipeline": ("glm_moe_dsa", ("-pp", 2)),
     "sequence-parallel-moe": ("glm_moe_dsa", ("-tp", 2, "-dp", 2, "-ep")),
 }
@@ -26,12 +29,20 @@ CASES = {
 STAGES = {"VLLM_PP_LAYER_PARTITION": "1,2"}
 
 
-@pytest.mark.parametrize(("name", "flags"), CASES.values(), ids=CASES)
-def test_parity(start_engine, tiny_model, name, flags):
+@pytest.mark.parametrize(
+    ("case", "path"),
+    [*((case, "torch") for case in CASES), ("alone, with YaRN", "triton"), ("dcp", "triton")],
+)
+def test_parity(start_engine, tiny_model, case, path):
+    name, flags = CASES[case]
+    settings = {"HWPLUGIN_MLA_BACKEND": path, **(STAGES if "-pp" in flags else {})}
     model = tiny_model(name, **{} if flags else {"rope_parameters": DEEPSEEK_YARN})
-    with start_engine(model, *FLAGS, *flags, **STAGES if "-pp" in flags else {}) as engine:
+    with start_engine(model, *FLAGS, *flags, **settings) as engine:
+        assert all(x["attention"] == [PATHS[path]] for x in engine.ask_workers("describe"))
         assert all(x == ["SparseAttention"] for x in engine.ask_workers("attention_classes"))
         layouts.assert_parity(engine, model, new_tokens=6)
+        if "-dp" not in flags:
+            assert_scoring_is_shared(engine, model, flags)
 
         engine.ask_workers("attend_densely")
         unseen = parity.random_prompts([130], 500, seed=1)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.e2e import layouts, npu_checks, parity, tiny_models
 from tests.e2e.nightly.test_ascend import DEEPSEEK_YARN
-from tests.e2e.test_sparse import DCP, PATHS, assert_sparse_parity
+from tests.e2e.test_sparse import DCP, PATHS, TP, assert_sparse_parity
 
 pytestmark = pytest.mark.host_only
 
@@ -16,7 +16,7 @@ def name_of(flags):
     return " ".join(map(str, flags)) if isinstance(flags, tuple) else None
 
 
-@pytest.mark.parametrize("flags", [(), DCP], ids=name_of)
+@pytest.mark.parametrize("flags", [(), TP, DCP], ids=name_of)
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa"])
 def test_parity(start_engine, tiny_model, name, path, flags):
@@ -26,6 +26,8 @@ def test_parity(start_engine, tiny_model, name, path, flags):
 @pytest.mark.parametrize(
     "flags",
     [
+        ("-tp", 4),
+        ("-tp", 4, "-dcp", 2),
         ("-tp", 4, "-dcp", 4),
         (*DCP, "--cp-kv-cache-interleave-size", 16, "--no-dcp-q-replicate"),
         # The second stage starts on a layer that reuses the first one's choice.

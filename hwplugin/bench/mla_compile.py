@@ -9,8 +9,9 @@ import torch
 from triton.compiler.errors import CompilationError
 
 from hwplugin.bench import mla_rivals, sparse_problem
+from hwplugin.bench.machine_code import WARP_SIZE
 from hwplugin.bench.mla_grid import DENSE, SPARSE, Grid
-from hwplugin.bench.mla_offline import WARP_SIZE, compile_launches, read_resources
+from hwplugin.bench.mla_offline import compile_launches, read_resources
 from hwplugin.bench.mla_problem import Problem
 from hwplugin.errors import UnsupportedError
 from hwplugin.kernels import sparse_triton
@@ -32,7 +33,7 @@ RESERVED_SHARED_BYTES = 1024
 
 Row = dict[str, Any]
 _META = torch.device("meta")
-_ATTENTION_KERNELS = (mla_attention_kernel.__name__, sparse_attention_kernel.__name__)
+ATTENTION_KERNELS = (mla_attention_kernel.__name__, sparse_attention_kernel.__name__)
 _MERGED_SHARDS = 4
 
 
@@ -73,8 +74,8 @@ def broken_limits(row: Row) -> list[str]:
     residents = row["residents"]
     shared_budget = (row["shared_limit_bytes"] + RESERVED_SHARED_BYTES) // residents
     registers = residents * row["warps"] * WARP_SIZE * row["registers"]
-    multiplies = row["name"] in (*_ATTENTION_KERNELS, index_scores_kernel.__name__)
-    scratch = max(row["scratch_bytes"], row.get("prefill_scratch_bytes", 0))
+    multiplies = row["name"] in (*ATTENTION_KERNELS, index_scores_kernel.__name__)
+    scratch = max(row.get("scratch_bytes", 0), row.get("prefill_scratch_bytes", 0))
     faults = {
         "spills registers": row["spill_bytes"] > 0,
         "exceeds shared memory": row["shared_bytes"] + RESERVED_SHARED_BYTES > shared_budget,
@@ -101,7 +102,7 @@ def _our_rows(grid: Grid, target: str, kv_dtype: str) -> Iterator[Row]:
         with compile_launches(card.capability) as kernels:
             mla_decode(**problem.allocate(_META).arguments(), card=card)
         scratch = workspace_bytes(SCRATCH_ROWS, heads, grid.latent_dim, card)
-        yield from _describe(kernels, _setting(problem, target, scratch), tiling)
+        yield from describe_kernels(kernels, _setting(problem, target, scratch), tiling)
 
 
 def _sparse_rows(grid: Grid, target: str, kv_dtype: str) -> Iterator[Row]:
@@ -120,7 +121,7 @@ def _sparse_rows(grid: Grid, target: str, kv_dtype: str) -> Iterator[Row]:
         with compile_launches(card.capability) as kernels:
             sparse_triton.attend(**sparse_problem.attention_arguments(problem, _META), card=card)
         tiling = sparse_triton.attention_tiling(card, problem.dtypes[1] in FP8_DTYPES, heads)
-        yield from _describe(kernels, setting(problem), tiling)
+        yield from describe_kernels(kernels, setting(problem), tiling)
     # A lone row of decode is split for selection, and so launches every form of that kernel.
     for heads, query_len in itertools.product(sparse_problem.INDEX_HEADS, (1, SCRATCH_ROWS)):
         problem = Problem(grid, kv_dtype, heads, query_len, 1, SCRATCH_CONTEXT)
@@ -131,12 +132,12 @@ def _sparse_rows(grid: Grid, target: str, kv_dtype: str) -> Iterator[Row]:
             choice = sparse_triton.choose_tokens(**index, card=card)
             scores, positions = (part.repeat(_MERGED_SHARDS, 1, 1) for part in choice)
             sparse_triton.merge_choices(scores, positions, count)
-        yield from _describe(kernels, setting(problem), None)
+        yield from describe_kernels(kernels, setting(problem), None)
 
 
-def _describe(kernels: list[Any], setting: Row, tiling: Tiling | None) -> Iterator[Row]:
+def describe_kernels(kernels: list[Any], setting: Row, tiling: Tiling | None) -> Iterator[Row]:
     for kernel in kernels:
-        used = tiling if kernel.name in _ATTENTION_KERNELS else None
+        used = tiling if kernel.name in ATTENTION_KERNELS else None
         yield {
             **asdict(read_resources(kernel)),
             **setting,

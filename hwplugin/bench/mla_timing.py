@@ -18,7 +18,9 @@ from hwplugin.kernels import sparse_torch, sparse_triton
 from hwplugin.kernels.mla_cases import OUTPUT_TOLERANCE, DecodeCase
 from hwplugin.kernels.mla_decode import INTERPRETED, mla_decode, workspace_bytes
 from hwplugin.kernels.mla_reference import mla_decode_reference
-from hwplugin.kernels.mla_tiling import Card, card_of
+from hwplugin.kernels.mla_tiling import Card
+from hwplugin.kernels.sparse_cases import Arguments
+from hwplugin.kernels.tune_file import tuned_card
 
 OURS = "hwplugin"
 COPY = "copy"
@@ -74,7 +76,10 @@ def time_grid(
     rivals: Mapping[str, Contender],
     timer: Timer,
     progress: Callable[[str], None],
+    card: Card | None = None,
 ) -> Row:
+    """Our kernels get the tilings of `card`, which by default are those that the engine uses."""
+    card = card or tuned_card(device)
     results, skipped = [], []
     sizes = (grid.batches, grid.contexts)
     # Sparse rows share no loads, so further query tokens would only repeat larger batches.
@@ -88,9 +93,9 @@ def time_grid(
         progress(", ".join(f"{name} {value}" for name, value in shape.items()))
         try:
             if family == DENSE:
-                results.append(shape | _time_problem(problem, device, rivals, timer))
+                results.append(shape | _time_problem(problem, device, rivals, timer, card))
             else:
-                results.append(shape | _time_sparse(problem, device, timer))
+                results.append(shape | _time_sparse(problem, device, timer, card))
         except torch.OutOfMemoryError:
             skipped.append({**shape, "reason": "does not fit in device memory"})
         torch.cuda.empty_cache()
@@ -140,14 +145,18 @@ def time_on_gpu(launch: Launch) -> float:
 
 
 def _time_problem(
-    problem: Problem, device: torch.device, rivals: Mapping[str, Contender], timer: Timer
+    problem: Problem,
+    device: torch.device,
+    rivals: Mapping[str, Contender],
+    timer: Timer,
+    card: Card,
 ) -> Row:
     case = problem.allocate(device)
     expected = _last_request_reference(case, problem.query_len)
 
     def measure(name: str, contender: Contender) -> float:
-        launch = contender(case, problem.context, card_of(device))
-        _check(name, launch()[-problem.query_len :], expected, case.q_latent.dtype)
+        launch = contender(case, problem.context, card)
+        check_output(name, launch()[-problem.query_len :], expected, case.q_latent.dtype)
         return timer(launch)
 
     seconds, failures = {OURS: measure(OURS, _ours)}, {}
@@ -170,21 +179,33 @@ def _time_problem(
     }
 
 
-def _time_sparse(problem: Problem, device: torch.device, timer: Timer) -> Row:
-    case = sparse_problem.attention_arguments(problem, device)
-    index = sparse_problem.index_arguments(problem, case["rows"], max(sparse_problem.INDEX_HEADS))
+def time_sparse_kernels(
+    problem: Problem, case: Arguments, index_heads: int, timer: Timer, card: Card
+) -> dict[str, float]:
+    """The seconds of attention on `case`, and of an indexer on the same rows."""
+    index = sparse_problem.index_arguments(problem, case["rows"], index_heads)
     seconds = {}
     for name, function, arguments in (
         (SPARSE_ATTENTION, "attend", case),
         (INDEXER, "choose_tokens", index),
     ):
-        launch = functools.partial(getattr(sparse_triton, function), **arguments)
-        last_row = {key: arguments[key][-1:] for key in arguments.keys() & _PER_ROW_ARGUMENTS}
-        results = launch()[0][-1:], getattr(sparse_torch, function)(**arguments | last_row)[0]
+        launch = functools.partial(getattr(sparse_triton, function), **arguments, card=card)
+        last_row = arguments | last_rows(arguments, 1)
+        results = launch()[0][-1:], getattr(sparse_torch, function)(**last_row)[0]
         if name == INDEXER:  # a choice has any order, and -inf for padding
             results = tuple(part.sort().values.nan_to_num(torch.nan, neginf=0) for part in results)
-        _check(name, results[0], results[1].float(), problem.dtypes[0])
+        check_output(name, results[0], results[1].float(), problem.dtypes[0])
         seconds[name] = timer(launch)
+    return seconds
+
+
+def last_rows(arguments: Arguments, count: int) -> Arguments:
+    return {key: arguments[key][-count:] for key in arguments.keys() & _PER_ROW_ARGUMENTS}
+
+
+def _time_sparse(problem: Problem, device: torch.device, timer: Timer, card: Card) -> Row:
+    case = sparse_problem.attention_arguments(problem, device)
+    seconds = time_sparse_kernels(problem, case, max(sparse_problem.INDEX_HEADS), timer, card)
     selected = replace(problem, context=min(problem.context, sparse_problem.COUNT))
     seconds[SELECTED_COPY] = _time_copy(case["cache"], selected.cache_bytes, timer)
     moved = dict.fromkeys(seconds, selected.cache_bytes)
@@ -198,7 +219,9 @@ def _time_sparse(problem: Problem, device: torch.device, timer: Timer) -> Row:
     }
 
 
-def _check(name: str, actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> None:
+def check_output(
+    name: str, actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype
+) -> None:
     error = (actual.float() - expected).abs().max()
     if not error <= OUTPUT_TOLERANCE[dtype] * expected.abs().max():
         raise HwpluginError(
@@ -216,7 +239,7 @@ def _ours(case: DecodeCase, context: int, card: Card) -> Launch:
     rows, heads, latent_dim = case.q_latent.shape
     size = workspace_bytes(rows, heads, latent_dim, card)
     workspace = torch.empty(size, dtype=torch.uint8, device=case.cache.device)
-    return lambda: mla_decode(**case.arguments(), workspace=workspace)[0]
+    return lambda: mla_decode(**case.arguments(), workspace=workspace, card=card)[0]
 
 
 def _last_request_reference(case: DecodeCase, query_len: int) -> torch.Tensor:

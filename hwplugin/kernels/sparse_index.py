@@ -6,10 +6,11 @@ import triton.language as tl
 from hwplugin.kernels.mla_attention import look_up_pages, slot_offsets
 from hwplugin.kernels.mla_columns import as_product
 from hwplugin.kernels.mla_softmax import (
+    FLOAT16_TOP,
     FLOAT32_EXPONENT,
+    SMALLEST_MAGNITUDE,
     load_cache_scale,
     load_keys,
-    load_queries,
 )
 from hwplugin.kernels.sparse_shapes import SMALLEST_INDEX_PEAK
 
@@ -93,6 +94,24 @@ def index_write_kernel(
 
 
 @triton.jit
+def _load_heads(
+    starts: tl.tensor, real: tl.tensor, DIM: tl.constexpr, DOT: tl.constexpr
+) -> tl.tuple:
+    """The queries as DOT, and for each head the power of two that restores its size.
+
+    Waiting for one factor for all heads would keep them in registers twice, and spill.
+    """
+    heads = tl.load(starts[:, None] + tl.arange(0, DIM)[None, :], real[:, None], other=0.0)
+    unit = 1.0
+    if heads.dtype != DOT:
+        largest = tl.maximum(tl.max(tl.abs(heads), 1).to(tl.float32), SMALLEST_MAGNITUDE)
+        exponent = largest.to(tl.int32, bitcast=True) & FLOAT32_EXPONENT
+        unit = exponent.to(tl.float32, bitcast=True) * (1.0 / FLOAT16_TOP)
+        heads = (heads * (1.0 / unit)[:, None]).to(DOT)
+    return heads, unit
+
+
+@triton.jit
 def _weigh_products(
     keys: tl.tensor, queries: tl.tensor, weights: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tensor:
@@ -154,10 +173,9 @@ def index_scores_kernel(
     entry = tl.arange(0, ROWS * TILE_HEADS)
     entry_row = first_row + entry // RUN_HEADS % ROWS
     head = (entry // (RUN_HEADS * ROWS) * RUN_HEADS + entry % RUN_HEADS).to(tl.int64)
-    # A padding row may hold anything, which must not set the scale of the group's queries.
     real = (head < HEADS) & (tl.load(key_counts + entry_row, entry_row < rows, other=0) > 0)
     starts = queries + entry_row * row_stride + head * head_stride
-    tile, unit = load_queries(starts, starts, real, DIM, 0, 1, DOT)
+    tile, unit = _load_heads(starts, real, DIM, DOT)
     weight = tl.load(weights + entry_row * weight_stride + head, real, other=0.0).to(tl.float32)
     weight *= unit * load_cache_scale(cache, None)
 
@@ -174,7 +192,7 @@ def index_scores_kernel(
             key = base + tl.arange(0, TILE_KEYS)
             offsets = slot_offsets(pages, base, page_stride, TOKEN_STRIDE, PAGE_SIZE, TILE_KEYS)
             keys = load_keys(cache + offsets, key < stop, 0, DIM, DOT)
-            found = _weigh_products(keys, tile[0], weight, ROWS)
+            found = _weigh_products(keys, tile, weight, ROWS)
             if SCALE_STRIDE > 0:
                 offsets = slot_offsets(pages, base, page_stride, SCALE_STRIDE, PAGE_SIZE, TILE_KEYS)
                 scales = cache + PAGE_SIZE * TOKEN_STRIDE + offsets

@@ -10,17 +10,18 @@ from triton.compiler.errors import CompilationError
 
 from hwplugin.bench import mla_rivals, sparse_problem
 from hwplugin.bench.machine_code import WARP_SIZE
-from hwplugin.bench.mla_grid import DENSE, SPARSE, Grid
+from hwplugin.bench.mla_grid import DENSE, PACKED_DTYPES, SPARSE, Grid
 from hwplugin.bench.mla_offline import compile_launches, read_resources
 from hwplugin.bench.mla_problem import Problem
 from hwplugin.errors import UnsupportedError
-from hwplugin.kernels import sparse_triton
+from hwplugin.kernels import sparse_inputs_triton, sparse_triton
 from hwplugin.kernels.mla_attention import mla_attention_kernel
 from hwplugin.kernels.mla_decode import INTERPRETED, mla_decode, workspace_bytes
-from hwplugin.kernels.mla_shapes import FP8_DTYPES
+from hwplugin.kernels.mla_shapes import FP8_DTYPES, CacheFormat
 from hwplugin.kernels.mla_tiling import KNOWN_CARDS, Tiling, choose_tiling
 from hwplugin.kernels.sparse_attention import sparse_attention_kernel
 from hwplugin.kernels.sparse_index import index_scores_kernel
+from hwplugin.kernels.sparse_inputs_check import LayerShape, input_case
 
 SCRATCH_ROWS = 256
 SCRATCH_CONTEXT = 163_840
@@ -35,6 +36,8 @@ Row = dict[str, Any]
 _META = torch.device("meta")
 ATTENTION_KERNELS = (mla_attention_kernel.__name__, sparse_attention_kernel.__name__)
 _MERGED_SHARDS = 4
+_DEEPSEEK_LAYER = LayerShape()
+_GLM_LAYER = LayerShape(q_lora=2048, heads=8, plain_dim=192, index_heads=32, index_is_neox=False)
 
 
 def compile_report(grid: Grid, with_rivals: bool, progress: Callable[[str], None]) -> Row:
@@ -106,7 +109,7 @@ def _our_rows(grid: Grid, target: str, kv_dtype: str) -> Iterator[Row]:
 
 
 def _sparse_rows(grid: Grid, target: str, kv_dtype: str) -> Iterator[Row]:
-    """Attention for each head count, and each indexer in decode and in prefill."""
+    """Attention for each head count, each indexer in decode and prefill, and a layer's inputs."""
     card, count = KNOWN_CARDS[target], sparse_problem.COUNT
 
     def setting(problem: Problem) -> Row:
@@ -133,6 +136,19 @@ def _sparse_rows(grid: Grid, target: str, kv_dtype: str) -> Iterator[Row]:
             scores, positions = (part.repeat(_MERGED_SHARDS, 1, 1) for part in choice)
             sparse_triton.merge_choices(scores, positions, count)
         yield from describe_kernels(kernels, setting(problem), None)
+    for layer in (_DEEPSEEK_LAYER, _GLM_LAYER):
+        problem = Problem(grid, kv_dtype, layer.heads, 1, SCRATCH_ROWS, SCRATCH_CONTEXT)
+        cache_format = _cache_format(problem)
+        case = input_case(layer, problem.dtypes[0], cache_format, grid.page_size, True)
+        with compile_launches(card.capability) as kernels:
+            case.on(_META).run(sparse_inputs_triton)
+        yield from describe_kernels(kernels, setting(problem), None)
+
+
+def _cache_format(problem: Problem) -> CacheFormat:
+    if problem.kv_dtype in PACKED_DTYPES:
+        return "packed"
+    return "fp8" if problem.dtypes[1] in FP8_DTYPES else "plain"
 
 
 def describe_kernels(kernels: list[Any], setting: Row, tiling: Tiling | None) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -20,7 +20,9 @@ from hwplugin.kernels import (
     sparse_torch,
 )
 from hwplugin.kernels.mla_reference import mla_decode_reference
+from hwplugin.kernels.mla_shapes import CacheFormat
 from hwplugin.kernels.shard import Shard
+from hwplugin.kernels.sparse_inputs_check import LayerShape, compare_inputs, input_case
 
 # Triton's interpreter would take minutes over real lengths.
 INTERPRETED_KEYS, INTERPRETED_CHOICE = (1, 0, 150), 32
@@ -109,6 +111,16 @@ def _triton_indexer(is_fp8: bool, device: torch.device, dtype: torch.dtype) -> I
         yield Gap(mismatch or "choice of tokens", float(bool(mismatch)), 0)
 
 
+def _triton_sparse_inputs(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
+    from hwplugin.kernels import sparse_inputs_triton
+
+    _require_tensor_cores(device)
+    for cache_format in get_args(CacheFormat):
+        case = input_case(LayerShape(), dtype, cache_format, PAGE, quantised_index=True)
+        mismatch = compare_inputs(sparse_inputs_triton, case, device)
+        yield Gap(mismatch or "norms, ropes and cache writes", float(bool(mismatch)), 0)
+
+
 def _triton_dcp(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
     from hwplugin.kernels import dcp_triton
 
@@ -162,6 +174,7 @@ ON_CUDA: Mapping[str, Check] = MappingProxyType(
         "triton_sparse_mla:plain": partial(_triton_sparse_mla, "plain"),
         "triton_sparse_mla:fp8": partial(_triton_sparse_mla, "fp8"),
         "triton_sparse_mla:fp8_ds_mla": partial(_triton_sparse_mla, "packed"),
+        "triton_sparse_inputs": _triton_sparse_inputs,
         "triton_dcp": _triton_dcp,
     }
 )

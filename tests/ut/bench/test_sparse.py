@@ -11,6 +11,7 @@ from tests.ut.bench.test_mla_timing import TINY, run
 
 MULTIPLYING = {"sparse_attention_kernel", "index_scores_kernel"}
 OTHERS = {"sparse_slots_kernel", "mla_merge_kernel", "index_write_kernel", "select_kernel"}
+FUSED = {"prepare_keys_kernel", "rotate_queries_kernel"}
 SPARSE = replace(TINY, families=("sparse",), kv_dtypes=("fp8_ds_mla",))
 
 
@@ -18,7 +19,7 @@ def assert_sparse_kernels_fit(report, target, kv_dtype):
     rows = [
         row for row in report["kernels"] if (row["target"], row["kv_dtype"]) == (target, kv_dtype)
     ]
-    assert {row["name"] for row in rows} == MULTIPLYING | OTHERS
+    assert {row["name"] for row in rows} == MULTIPLYING | OTHERS | FUSED
     for row in rows:
         assert row["spill_bytes"] == 0, row
         assert row["shared_bytes"] <= SHARED_LIMITS[target], row

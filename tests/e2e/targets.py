@@ -6,8 +6,6 @@ from itertools import pairwise, takewhile
 from pathlib import Path
 from types import MappingProxyType
 
-import pynvml
-
 from tests import emulator
 from tests.environment import child_environment
 
@@ -39,6 +37,8 @@ class Target:
         """The reason to skip a test that needs this many, if there is one."""
         if not self.is_hardware:
             return None
+        import pynvml  # the kernel tests run without it
+
         try:
             found = _count_gpus() if self.backend == "cuda" else _count_npus()
         except pynvml.NVMLError as error:
@@ -63,6 +63,8 @@ def _count_visible(variable, present):
 
 
 def _count_gpus():
+    import pynvml
+
     pynvml.nvmlInit()
     try:
         return _count_visible("CUDA_VISIBLE_DEVICES", pynvml.nvmlDeviceGetCount())

@@ -15,7 +15,7 @@ def last_candidates(card=INTERPRETER):
     return {workload: tilings[-1] for workload, tilings in choices.items() if len(tilings) > 1}
 
 
-def write(folder, card=INTERPRETER, name=NAME, **changes):
+def write(folder, card=INTERPRETER, name=NAME, /, **changes):
     tilings = [tune_file.entry(*item) for item in last_candidates(card).items()]
     path = folder / tune_file.file_name(name)
     path.write_text(json.dumps(tune_file.identity(name, card) | {"tilings": tilings} | changes))

@@ -67,7 +67,8 @@ class Tiling:
     """Skip the rescaling of the output while no score is far above the running maximum."""
 
     def __str__(self) -> str:
-        parts = [f"{self.queries}x{self.keys}", f"{self.warps} warps", f"{self.buffers} buffers"]
+        buffers = "1 buffer" if self.buffers == 1 else f"{self.buffers} buffers"
+        parts = [f"{self.queries}x{self.keys}", f"{self.warps} warps", buffers]
         extras = {
             f"{self.residents} residents": self.residents > 1,
             f"split columns holding {self.held_strips}": self.split_columns,

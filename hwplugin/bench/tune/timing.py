@@ -72,7 +72,8 @@ def benchmark_shapes(subject: Subject) -> list[Grid]:
     """One shape each. Those that a target names come first, in case the time runs out."""
     one = Grid(("bf16",), PAGE_SIZE, query_lens=(1,), families=("dense",))
     if subject.card.is_interpreter:
-        small = replace(one, heads=(16,), batches=(2,), contexts=(70,))
+        # The interpreter cannot multiply bfloat16, and only our kernels work round that.
+        small = replace(one, kv_dtypes=("fp16",), heads=(16,), batches=(2,), contexts=(70,))
         return [small, replace(small, families=("sparse",))]
     kinds = [
         *(replace(one, heads=(heads,)) for heads in (16, 128)),

@@ -74,10 +74,19 @@ def failing_launch(**given):
         (with_arguments(scale=lambda scale: scale * 1.01), "where the reference has"),
         (with_result(lambda out, lse: (out * 1.03, lse)), "the output of row 1"),
         (with_result(lambda out, lse: (out, lse.clamp(min=-1e30))), "the reference has -inf"),
+        (with_arguments(row_lens=lambda _: None), "after the lengths changed"),
         (failing_launch, "did not run: RuntimeError: out of resource: shared memory."),
     ],
-    ids=["mask", "overread", "lost-key", "scale", "output", "empty-lse", "launch"],
+    ids=["mask", "overread", "lost-key", "scale", "output", "empty-lse", "row-lens", "launch"],
 )
 def test_the_check_reports_a_planted_fault(kernel_device, monkeypatch, faulty, complaint):
     monkeypatch.setattr(mla_check, "mla_decode", faulty)
     assert complaint in check(kernel_device)
+
+
+def test_the_check_finds_lengths_that_were_frozen_at_capture(kernel_device, monkeypatch):
+    first = {}
+    frozen = with_arguments(seq_lens=lambda lengths: first.setdefault("lengths", lengths.clone()))
+    monkeypatch.setattr(mla_check, "mla_decode", frozen)
+    verdict = check_mla_decode(kernel_device, BF16, BF16, 4, [1], 16, 512, 64)
+    assert "after the lengths changed" in verdict

@@ -25,7 +25,7 @@ from hwplugin.kernels.sparse_cases import (
     moved,
 )
 from hwplugin.kernels.sparse_check import check_sparse_kernels
-from hwplugin.kernels.sparse_shapes import Rows
+from hwplugin.kernels.sparse_shapes import Rows, new_choice
 from tests.environment import HAS_NVIDIA_GPU
 from tests.ut.kernels.guards import Fence
 from tests.ut.kernels.test_sparse_torch import with_strided_pages
@@ -129,6 +129,17 @@ def test_few_long_rows_are_selected_in_parts(fenced, key_counts):
     with mock.patch.object(sparse_triton, "_select", wraps=sparse_triton._select) as select:
         assert_chooses(fenced, case, target="sm89")
     assert select.call_count == 2
+
+
+@pytest.mark.parametrize("kernels", [sparse_torch, sparse_triton], ids=["torch", "triton"])
+def test_a_ranks_share_of_a_prompts_rows_is_chosen_into_a_given_buffer(kernel_device, kernels):
+    case, share = choice_case([range(30, 46)], 5), slice(1, None, 2)
+    expected = [part[share] for part in sparse_torch.choose_tokens(**case)]
+    case |= {name: case[name][share] for name in ("queries", "weights", "rows")}
+    out = new_choice(8, 5, kernel_device)
+    actual = kernels.choose_tokens(**moved(case, kernel_device), out=out)
+    assert [part.data_ptr() for part in actual] == [part.data_ptr() for part in out]
+    assert describe_wrong_choice(out, expected) is None
 
 
 def test_fp8_queries(fenced):
@@ -236,6 +247,16 @@ def test_partials_can_be_token_major_whether_or_not_a_row_is_split(fenced, dtype
     actual, expected = fenced("attend", case, target="sm80"), sparse_torch.attend(**case)
     assert actual[0].stride() == expected[0].stride() == (3 * 512, 512, 1)
     assert describe_mismatch(actual, expected) is None
+
+
+def test_queries_may_come_in_groups_as_an_all_gather_leaves_them(fenced):
+    case = attention_case(make_rows(RAGGED, 16, WHOLE), FP16, "plain", 6, 40, 16)
+    by_rank = torch.cat((case["q_latent"], case["q_rope"]), 2).unflatten(1, (2, 3)).transpose(0, 1)
+    latent, rope = by_rank.contiguous().transpose(0, 1).split(512, 3)
+    grouped = case | {"q_latent": latent, "q_rope": rope}
+    expected = sparse_torch.attend(**case)
+    assert describe_mismatch(fenced("attend", grouped), expected) is None
+    assert describe_mismatch(sparse_torch.attend(**grouped), expected) is None
 
 
 def test_packed_scales_need_not_be_powers_of_two(fenced):
@@ -366,6 +387,8 @@ def test_what_cannot_be_read_is_refused(fenced):
         fenced("choose_tokens", case | {"queries": case["queries"][..., :96]})
     with pytest.raises(BadInputError, match="weights has stride"):
         fenced("choose_tokens", case | {"weights": case["weights"].T.contiguous().T})
+    with pytest.raises(BadInputError, match="out has strides"):
+        fenced("choose_tokens", case | {"out": [part.T for part in new_choice(8, 5, "cpu")]})
 
 
 def check(device):
@@ -386,6 +409,17 @@ def unsharded(function):
     return lambda rows, **rest: function(rows=replace(rows, shard=WHOLE), **rest)
 
 
+def with_first_lengths(function):
+    """As a graph would behave if the lengths had been read on the host when it was captured."""
+    first = weakref.WeakKeyDictionary()
+
+    def frozen(rows, **rest):
+        keys = first.setdefault(rows.block_table.untyped_storage(), rows.keys.clone())
+        return function(rows=replace(rows, keys=keys), **rest)
+
+    return frozen
+
+
 @pytest.mark.parametrize(
     ("function", "fault", "complaint"),
     [
@@ -397,6 +431,8 @@ def unsharded(function):
         ("choose_tokens", unsharded(sparse_torch.choose_tokens), "the choice of row"),
         ("merge_choices", later_ties, "the choice of row"),
         ("attend", unsharded(sparse_torch.attend), "the output of row"),
+        ("choose_tokens", with_first_lengths(sparse_torch.choose_tokens), "lengths changed"),
+        ("attend", with_first_lengths(sparse_torch.attend), "lengths changed"),
         ("attend", lambda **_: 1 / 0, "did not run: ZeroDivisionError"),
     ],
 )

@@ -116,7 +116,7 @@ def store_tile(
 ) -> None:
     """Store this program's queries into one block of [blocks, queries, latent].
 
-    Without the two strides, the output is contiguous.
+    Without a `query_stride` the output is contiguous. With that alone, it is stored query-major.
     """
     COUNT: tl.constexpr = strips[0].shape[0]
     WIDTH: tl.constexpr = strips[0].shape[1]
@@ -128,7 +128,7 @@ def store_tile(
         out += first.to(tl.int64) * LATENT
         starts = query * LATENT
     else:
-        out += tl.cast(block, tl.int64) * block_stride
+        out += tl.cast(block, tl.int64) * (LATENT if block_stride is None else block_stride)
         starts = (tl.program_id(0) * COUNT + query).to(tl.int64) * query_stride
     offsets = starts[:, None] + tl.arange(0, WIDTH)[None, :]
     for strip in tl.static_range(len(strips)):

@@ -71,8 +71,10 @@ _HOPPER = (
     _lazy(_WIDE),
 )
 _HOPPER_PLAIN = (*_HOPPER, replace(_SPLIT_NARROW, keys=64), replace(_SPLIT_WIDE, buffers=3))
-_BLACKWELL = (_lazy(_NARROW), _SPLIT_NARROW, replace(_SPLIT_MEDIUM, buffers=3))
-_BLACKWELL_PLAIN = (*_BLACKWELL, _lazy(_SPLIT_NARROW), _SPLIT_WIDE_AND_SHORT)
+# The assembler needs a few more registers for these cards, so fewer queries are held.
+_SPLIT_BLACKWELL = replace(_SPLIT_NARROW, held_strips=4)
+_BLACKWELL = (_lazy(_NARROW), _SPLIT_BLACKWELL)
+_BLACKWELL_PLAIN = (*_BLACKWELL, _lazy(_SPLIT_BLACKWELL), _SPLIT_WIDE_AND_SHORT)
 _INTERPRETED = (replace(_lazy(_SPLIT_NARROW), keys=64),)
 
 # By major capability and KiB of shared memory: those for a 16-bit cache, and those for fp8.

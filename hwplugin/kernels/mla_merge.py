@@ -92,7 +92,8 @@ def mla_merge_kernel(
 ) -> None:
     """Grid: (queries of a request, workers after the first).
 
-    The output is [requests, queries, latent]. Without the two strides, it is contiguous.
+    The output is [requests, queries, latent]. Without a `query_stride` it is contiguous. With that
+    alone, it is stored query-major.
     """
     worker = tl.program_id(1) + 1
     note = notes + worker * NOTE_FIELDS
@@ -106,7 +107,8 @@ def mla_merge_kernel(
     if query_stride is None:
         out += entry * LATENT
     else:
-        out += request.to(tl.int64) * request_stride + tl.program_id(0).to(tl.int64) * query_stride
+        out += request.to(tl.int64) * (LATENT if request_stride is None else request_stride)
+        out += tl.program_id(0).to(tl.int64) * query_stride
     first = worker - rank
     if pieces > FAN_OUT:
         WIDTH: tl.constexpr = LATENT // FAN_OUT

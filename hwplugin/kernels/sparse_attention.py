@@ -71,11 +71,9 @@ def sparse_slots_kernel(
 def sparse_attention_kernel(
     q_latent: tl.tensor,
     latent_row_stride: tl.tensor,
-    latent_group_stride: tl.tensor,
     latent_head_stride: tl.tensor,
     q_rope: tl.tensor,
     rope_row_stride: tl.tensor,
-    rope_group_stride: tl.tensor,
     rope_head_stride: tl.tensor,
     cache: tl.tensor,
     cache_scale: tl.tensor,
@@ -84,13 +82,11 @@ def sparse_attention_kernel(
     scale: tl.tensor,
     rows: tl.tensor,
     heads: tl.tensor,
-    group_heads: tl.tensor,
     notes: tl.tensor,
     partial_out: tl.tensor,
     partial_lse: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
-    out_row_stride: tl.tensor,
     out_head_stride: tl.tensor,
     COUNT: tl.constexpr,
     LATENT: tl.constexpr,
@@ -105,8 +101,13 @@ def sparse_attention_kernel(
     DEALT_WARPS: tl.constexpr = 0,
     HELD_STRIPS: tl.constexpr = 0,
     LAZY_RESCALE: tl.constexpr = False,
+    group_heads: tl.tensor = None,
+    latent_group_stride: tl.tensor = 0,
+    rope_group_stride: tl.tensor = 0,
+    out_row_stride: tl.tensor = None,
 ) -> None:
     """Grid: (tiles of heads, workers). The queries are [rows, groups, group_heads, width]."""
+    group_size = heads if group_heads is None else group_heads
     worker = tl.program_id(1)
     quota, first_row, end_row, origin = claim_stretch(
         slot_counts, rows, worker, tl.num_programs(1), TILE_KEYS
@@ -121,8 +122,8 @@ def sparse_attention_kernel(
         start, stop, _, _, _ = piece
         row = number + zero
         head = tl.program_id(0) * TILE_QUERIES + tl.arange(0, TILE_QUERIES) + zero
-        group = (head // group_heads).to(tl.int64)
-        place = (head % group_heads).to(tl.int64)
+        group = (head // group_size).to(tl.int64)
+        place = (head % group_size).to(tl.int64)
         latent_starts = q_latent + row.to(tl.int64) * latent_row_stride
         latent_starts += group * latent_group_stride + place * latent_head_stride
         rope_starts = q_rope + row.to(tl.int64) * rope_row_stride

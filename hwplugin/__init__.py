@@ -1,5 +1,11 @@
 """vLLM's entry points. Importing this package loads neither torch nor vLLM."""
 
+import sys
+
+from hwplugin.moved import OldPathImporter
+
+sys.meta_path.append(OldPathImporter())
+
 
 def register_platform() -> str | None:
     """Name the platform class for this machine, or None to leave vLLM as it is."""

@@ -6,7 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from hwplugin.bench.rival_folder import FILES
+from hwplugin.bench.kernel.rival_folder import FILES
 
 DEFAULT_FOLDER = Path(__file__).resolve().parent.parent / ".rivals"
 

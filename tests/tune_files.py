@@ -2,9 +2,9 @@
 
 import json
 
-from hwplugin.kernels import tune_file
-from hwplugin.kernels.mla_candidates import WORKLOADS, candidates
-from hwplugin.kernels.mla_tiling import INTERPRETER
+from hwplugin.kernels.mla import tune_file
+from hwplugin.kernels.mla.candidates import WORKLOADS, candidates
+from hwplugin.kernels.mla.tiling import INTERPRETER
 
 NAME = "interpreter"
 

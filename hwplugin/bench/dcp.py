@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from hwplugin import envs
-from hwplugin.bench.ranks import RankPool
 from hwplugin.errors import BadInputError
+from hwplugin.harness.ranks import RankPool
 
 STOCK = "vllm"
 STOCK_A2A = "vllm a2a"

@@ -15,12 +15,12 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.attention.ops.dcp import MLADCPManager
 
 from hwplugin.bench.dcp import STOCK, STOCK_A2A, Workload
-from hwplugin.common import agreement
-from hwplugin.common.dcp import LayerMerge
-from hwplugin.common.dcp_merges import MERGES
+from hwplugin.common.parallel.dcp import LayerMerge
+from hwplugin.common.parallel.dcp_merges import MERGES
+from hwplugin.common.ranks import agreement
 from hwplugin.errors import BadInputError, HwpluginError, UnsupportedError
-from hwplugin.kernels import dcp_cases
-from hwplugin.kernels.dcp_partials import Partials
+from hwplugin.kernels.dcp import cases as dcp_cases
+from hwplugin.kernels.dcp.partials import Partials
 
 ROPE_DIM = 64
 Combine = Callable[..., torch.Tensor]

@@ -6,11 +6,11 @@ import json
 import sys
 from typing import Any
 
-from hwplugin.bench.mla_compile import compile_report
-from hwplugin.bench.mla_grid import Grid, choose_grid
-from hwplugin.bench.mla_timing import timing_report
+from hwplugin.bench.kernel.compile import compile_report
+from hwplugin.bench.kernel.grid import Grid, choose_grid
+from hwplugin.bench.kernel.timing import timing_report
 from hwplugin.errors import BadInputError, HwpluginError
-from hwplugin.kernels.mla_decode import HEAD_SHAPES, supports_shape
+from hwplugin.kernels.mla.decode import HEAD_SHAPES, supports_shape
 
 
 def run(grid: Grid, compile_only: bool, with_rivals: bool) -> dict[str, Any]:

@@ -15,8 +15,8 @@ import torch
 import transformers
 
 from hwplugin.backends.host.resources import compute_threads
-from hwplugin.bench.server import Server, running_server
 from hwplugin.errors import BadInputError, HwpluginError
+from hwplugin.harness.server import Server, running_server
 
 PAD_TOKEN = 0
 

@@ -13,8 +13,8 @@ from types import MappingProxyType
 from typing import Any
 
 from hwplugin import envs
-from hwplugin.bench.server import LOG_TAIL_LINES, LOOPBACK, VLLM_COMMAND, Server, running_server
 from hwplugin.errors import BadInputError, HwpluginError
+from hwplugin.harness.server import LOG_TAIL_LINES, LOOPBACK, VLLM_COMMAND, Server, running_server
 
 PLUGIN_OFF = MappingProxyType({envs.BACKEND.name: "off"})
 # How many times each place of a workload's concurrency is filled.

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hwplugin.bench.mla_grid import FAMILIES, KV_DTYPES, TARGETS, choose_grid
+from hwplugin.bench.kernel.grid import FAMILIES, KV_DTYPES, TARGETS, choose_grid
 from hwplugin.cli.bench_plot import PlotFlag, save_plot
 from hwplugin.cli.output import EXIT_FAILED, JsonFlag, print_json, print_table
 

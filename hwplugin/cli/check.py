@@ -12,12 +12,12 @@ from hwplugin.cli import verdicts
 from hwplugin.cli.output import EXIT_FAILED, JsonFlag, print_json
 from hwplugin.cli.question import Question, asks_a_question
 from hwplugin.cli.verdicts import gib
-from hwplugin.diagnostics.verify import Verification, verify
+from hwplugin.diagnostics.meta_device.verify import Verification, verify
 from hwplugin.topology import planner
-from hwplugin.topology.config import CONFIG_FILE, ModelFiles
+from hwplugin.topology.estimates.memory import Memory
 from hwplugin.topology.judge import Judge, Verdict
-from hwplugin.topology.layout import MAX_DEVICES, Layout
-from hwplugin.topology.memory import Memory
+from hwplugin.topology.models.config import CONFIG_FILE, ModelFiles
+from hwplugin.topology.serving.layout import MAX_DEVICES, Layout
 
 BAR_WIDTH = 40
 

@@ -1,7 +1,7 @@
 """`hwplugin devices`: the devices that the planner knows."""
 
 from hwplugin.cli.output import JsonFlag, print_json, print_table
-from hwplugin.topology.devices import Device, catalogue
+from hwplugin.topology.machines.devices import Device, catalogue
 
 HEADERS = ("name", "kind", "GiB", "memory GB/s", "bf16 TFLOPS", "in a node", "island", "link GB/s")
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from hwplugin.cli.output import EXIT_FAILED, JsonFlag, print_json
-from hwplugin.diagnostics.doctor import DEFAULT_SECONDS, Doctor
 from hwplugin.diagnostics.finding import Status
+from hwplugin.diagnostics.installation.doctor import DEFAULT_SECONDS, Doctor
 
 
 def doctor(

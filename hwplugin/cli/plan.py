@@ -12,10 +12,10 @@ from hwplugin.cli.question import Question, asks_a_question
 from hwplugin.errors import BadInputError
 from hwplugin.launch.plan import DEFAULT_PORT, MAX_PORT, make_plan, save_plan
 from hwplugin.topology import planner
-from hwplugin.topology.config import CONFIG_FILE, ModelFiles
 from hwplugin.topology.judge import Judge, Verdict
-from hwplugin.topology.layout import Layout
+from hwplugin.topology.models.config import CONFIG_FILE, ModelFiles
 from hwplugin.topology.planner import Objective
+from hwplugin.topology.serving.layout import Layout
 
 LAYOUTS_SHOWN, REJECTIONS_SHOWN = 10, 4
 BAR_WIDTH = 16

@@ -10,17 +10,17 @@ from typing import Annotated, Any
 import typer
 
 from hwplugin.errors import BadInputError
-from hwplugin.launch.arguments import refuse_planned_options
-from hwplugin.topology.cluster import Cluster, as_found, usual_fabric, with_usual_islands
-from hwplugin.topology.config import ModelFiles, find_model, with_options
-from hwplugin.topology.devices import Device, find_device
-from hwplugin.topology.fabric import Fabric
 from hwplugin.topology.judge import Judge
-from hwplugin.topology.layout import MAX_DEVICES
-from hwplugin.topology.options import Options, read_options
+from hwplugin.topology.machines.cluster import Cluster, as_found, usual_fabric, with_usual_islands
+from hwplugin.topology.machines.devices import Device, find_device
+from hwplugin.topology.machines.fabric import Fabric
+from hwplugin.topology.machines.smi import read_fabric
+from hwplugin.topology.models.config import ModelFiles, find_model, with_options
+from hwplugin.topology.models.reader import read_model
 from hwplugin.topology.planner import Wishes
-from hwplugin.topology.reader import read_model
-from hwplugin.topology.smi import read_fabric
+from hwplugin.topology.serving.arguments import refuse_planned_options
+from hwplugin.topology.serving.layout import MAX_DEVICES
+from hwplugin.topology.serving.options import Options, read_options
 
 MAX_DEVICES_PER_NODE = 1024
 _VENDORS = {"nvidia": "cuda", "ascend": "ascend"}

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from hwplugin.cli.output import JsonFlag, print_json, print_table
-from hwplugin.topology.fabric import Fabric, Groups
-from hwplugin.topology.smi import live_fabric, read_fabric
+from hwplugin.topology.machines.fabric import Fabric, Groups
+from hwplugin.topology.machines.smi import live_fabric, read_fabric
 
 UNKNOWN = "not in this output"
 

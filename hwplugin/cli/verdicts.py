@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hwplugin.topology.case import Problem
-from hwplugin.topology.devices import GIB
+from hwplugin.topology.estimates.memory import Memory
 from hwplugin.topology.judge import Judge, Verdict
-from hwplugin.topology.layout import Layout
-from hwplugin.topology.memory import Memory
-from hwplugin.topology.placement import Placement
+from hwplugin.topology.machines.devices import GIB
+from hwplugin.topology.serving.layout import Layout
+from hwplugin.topology.serving.placement import Placement
 
 BAR_LEGEND = "# weights  + overhead  = cache  . unused"
 GROUPS_SHOWN = 16

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from hwplugin.common.dcp import install_dcp_merge
+from hwplugin.common.parallel.dcp import install_dcp_merge
 
 
 class PluginModelRunner(GPUModelRunner):

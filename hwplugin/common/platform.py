@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from vllm.logger import init_logger
 
 from hwplugin import envs
-from hwplugin.common import forking
-from hwplugin.common.layout_check import refuse_broken_layout
-from hwplugin.common.requests import refuse_oversized_options
+from hwplugin.common.checks.layout_check import refuse_broken_layout
+from hwplugin.common.checks.requests import refuse_oversized_options
+from hwplugin.common.ranks import forking
 from hwplugin.detect import Backend, detect
 from hwplugin.patch import sparse as sparse_patches
 from hwplugin.patch import worker as worker_patches

@@ -17,7 +17,9 @@ import filelock
 from hwplugin import envs
 from hwplugin.errors import UnsupportedError
 
-SOURCES = Path(__file__).resolve().parent.parent / "csrc"
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the sources in the package. An editable install leaves them in the checkout.
+SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 BUILD_SECONDS = 300
 _X86_FLAGS = ("-mprefer-vector-width=512",)
 

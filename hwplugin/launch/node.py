@@ -8,7 +8,6 @@ import psutil
 from hwplugin import envs
 from hwplugin.errors import BadInputError
 from hwplugin.launch import network
-from hwplugin.launch.arguments import option_value
 from hwplugin.launch.plan import Plan
 from hwplugin.launch.processes import (
     VENDORS,
@@ -18,6 +17,7 @@ from hwplugin.launch.processes import (
     processes_by_node,
     shares_a_cpu,
 )
+from hwplugin.topology.serving.arguments import option_value
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from pydantic import BaseModel, Field, StrictBool
 
 from hwplugin.detect import Backend
 from hwplugin.errors import BadInputError
-from hwplugin.launch.arguments import refuse_planned_options, refuse_secrets
 from hwplugin.topology.files import read_json, validated
-from hwplugin.topology.layout import MAX_DEVICES, Layout
-from hwplugin.topology.placement import Placement
+from hwplugin.topology.serving.arguments import refuse_planned_options, refuse_secrets
+from hwplugin.topology.serving.layout import MAX_DEVICES, Layout
+from hwplugin.topology.serving.placement import Placement
 
 FORMAT_VERSION = 1
 KIND = "a plan saved by `hwplugin plan --output`"

@@ -6,9 +6,9 @@ from types import MappingProxyType
 
 from hwplugin import envs
 from hwplugin.detect import Backend
-from hwplugin.launch.arguments import option_value
 from hwplugin.launch.plan import PORTS_PER_REPLICA, Plan
-from hwplugin.topology.placement import Share
+from hwplugin.topology.serving.arguments import option_value
+from hwplugin.topology.serving.placement import Share
 from hwplugin.topology.support import HOST_MAX_CACHE_BYTES
 
 

@@ -15,10 +15,10 @@ from http.client import HTTPConnection, HTTPException
 
 from hwplugin import envs
 from hwplugin.errors import HwpluginError, InstallationError
-from hwplugin.launch.arguments import option_value
 from hwplugin.launch.link import READY, STOP, Link
 from hwplugin.launch.node import Node
 from hwplugin.launch.processes import Process
+from hwplugin.topology.serving.arguments import option_value
 
 POLL_SECONDS = 0.2
 PROBE_SECONDS = 1

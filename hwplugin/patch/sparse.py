@@ -7,7 +7,7 @@ PATCHES = (
     Patch(
         name="indexer",
         target="vllm.model_executor.models.deepseek_v2:Indexer",
-        replacement="hwplugin.common.indexer:Indexer",
+        replacement="hwplugin.common.attn.indexer:Indexer",
         phase=Phase.MODEL,
         backends=frozenset({Backend.HOST, Backend.ASCEND}),
         signature="(vllm_config, config, hidden_size, q_lora_rank, quant_config, cache_config, "
@@ -18,7 +18,7 @@ PATCHES = (
     Patch(
         name="sparse-pipeline",
         target="vllm.model_executor.models.deepseek_v2:DeepseekV2ForCausalLM.model_cls",
-        replacement="hwplugin.portable.sparse_model:PipelinedSparseModel",
+        replacement="hwplugin.portable.attn.sparse_model:PipelinedSparseModel",
         phase=Phase.MODEL,
         backends=frozenset({Backend.HOST, Backend.ASCEND}),
         signature="(args, vllm_config, prefix, kwargs)",

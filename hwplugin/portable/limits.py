@@ -8,11 +8,11 @@ from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 
 from hwplugin import envs
-from hwplugin.common.selection import has_our_indexer
+from hwplugin.common.attn.selection import has_our_indexer
 from hwplugin.errors import UnsupportedError
 from hwplugin.topology import support
-from hwplugin.topology.config import MODELSLIM_FILE
-from hwplugin.topology.options import PLAIN_CACHES
+from hwplugin.topology.models.config import MODELSLIM_FILE
+from hwplugin.topology.serving.options import PLAIN_CACHES
 
 
 def refuse_unsupported_config(config: VllmConfig, backend: str) -> None:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from hwplugin.topology.layout import Layout
-from hwplugin.topology.model import Experts, Matrix, Model, Split
-from hwplugin.topology.options import PACKED_ON_SM120, Options
-from hwplugin.topology.quantisation import Format, ceil_div
+from hwplugin.topology.models.model import Experts, Matrix, Model, Split
+from hwplugin.topology.models.quantisation import Format, ceil_div
+from hwplugin.topology.serving.layout import Layout
+from hwplugin.topology.serving.options import PACKED_ON_SM120, Options
 from hwplugin.topology.support import SPARSE_ARCHITECTURES
 
 AMPERE, HOPPER, BLACKWELL, WORKSTATION_BLACKWELL = 8, 9, 10, 12  # major compute capabilities

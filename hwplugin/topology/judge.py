@@ -5,17 +5,17 @@ from dataclasses import dataclass, field, replace
 
 from hwplugin.topology import support
 from hwplugin.topology.case import Case, Problem
-from hwplugin.topology.cluster import Cluster, Reach
-from hwplugin.topology.cost import Roofline, Speed
-from hwplugin.topology.devices import GIB
-from hwplugin.topology.layout import Layout
-from hwplugin.topology.memory import USEFUL_CONTEXT, Memory, estimate_memory
-from hwplugin.topology.model import Model, Stage
-from hwplugin.topology.options import LONGEST_THAT_FITS, Options
-from hwplugin.topology.placement import Placement
-from hwplugin.topology.quantisation import ceil_div
-from hwplugin.topology.rules import check_backend, check_layout
-from hwplugin.topology.weights import LayerWeights, layer_weights
+from hwplugin.topology.checks.rules import check_backend, check_layout
+from hwplugin.topology.estimates.cost import Roofline, Speed
+from hwplugin.topology.estimates.memory import USEFUL_CONTEXT, Memory, estimate_memory
+from hwplugin.topology.estimates.weights import LayerWeights, layer_weights
+from hwplugin.topology.machines.cluster import Cluster, Reach
+from hwplugin.topology.machines.devices import GIB
+from hwplugin.topology.models.model import Model, Stage
+from hwplugin.topology.models.quantisation import ceil_div
+from hwplugin.topology.serving.layout import Layout
+from hwplugin.topology.serving.options import LONGEST_THAT_FITS, Options
+from hwplugin.topology.serving.placement import Placement
 
 TP_ACROSS_NODES, TP_ACROSS_LINKS = "tp_across_nodes", "tp_across_links"
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from hwplugin.topology.case import Case
+from hwplugin.topology.checks.rules import check_layout
+from hwplugin.topology.checks.shard_rules import SLOW_KERNEL
+from hwplugin.topology.estimates.memory import most_context
 from hwplugin.topology.judge import TP_ACROSS_LINKS, TP_ACROSS_NODES, Judge, Verdict
-from hwplugin.topology.layout import Layout
-from hwplugin.topology.memory import most_context
-from hwplugin.topology.rules import check_layout
-from hwplugin.topology.shard_rules import SLOW_KERNEL
+from hwplugin.topology.serving.layout import Layout
 
 # The bounds of the search, which keep its time the same on any cluster. Flags may exceed them.
 MOST_REPLICA_DEVICES = 256

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hwplugin.common.dcp import MATMUL_WEIGHTS
+from hwplugin.common.parallel.dcp import MATMUL_WEIGHTS
 
 
 def heads_lie_apart(matrices):

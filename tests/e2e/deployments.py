@@ -3,7 +3,7 @@
 import contextlib
 import subprocess
 
-from hwplugin.bench.server import Server
+from hwplugin.harness.server import Server
 from hwplugin.launch.plan import save_plan
 from tests.e2e import layouts, parity
 from tests.e2e.engine import Engine, engine_environment

@@ -6,7 +6,7 @@ import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from hwplugin.bench.server import VLLM_COMMAND, running_server
+from hwplugin.harness.server import VLLM_COMMAND, running_server
 from tests.environment import REPOSITORY, child_environment
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

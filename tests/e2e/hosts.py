@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hwplugin.bench.server import VLLM_COMMAND
+from hwplugin.harness.server import VLLM_COMMAND
 
 INTERFACE = "link0"
 CLONE_NEWNET = 0x40000000

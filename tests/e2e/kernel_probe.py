@@ -20,7 +20,8 @@ class LaunchRecorder:
 
 class KernelProbe:
     def watch_attention_kernels(self):
-        from hwplugin.kernels import mla_decode, sparse_triton  # imports Triton
+        from hwplugin.kernels.mla import decode as mla_decode  # imports Triton
+        from hwplugin.kernels.sparse import triton_ops as sparse_triton  # imports Triton
 
         dense = LaunchRecorder(mla_decode.mla_attention_kernel)
         sparse = LaunchRecorder(sparse_triton.sparse_attention_kernel)

@@ -4,7 +4,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from hwplugin.bench.server import POLL_SECONDS
+from hwplugin.harness.server import POLL_SECONDS
 from tests.e2e import parity, tiny_models
 from tests.e2e.hosts import wait_until
 

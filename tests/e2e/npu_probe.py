@@ -80,8 +80,8 @@ class NpuProbe:
 
     def freeze_graph_lengths(self):
         """As if the attention calls were never issued again."""
-        from hwplugin.backends.ascend.ops import Lengths
-        from hwplugin.backends.ascend.paging import StepLengths
+        from hwplugin.backends.ascend.attn.paging import StepLengths
+        from hwplugin.backends.ascend.operators.ops import Lengths
 
         StepLengths.for_decode = lambda _, rows: Lengths(range(1, rows + 1), [1] * rows)
 

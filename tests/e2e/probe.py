@@ -12,7 +12,7 @@ from vllm.utils.network_utils import get_ip
 
 from hwplugin import envs
 from hwplugin.backends.host.worker import HostWorker
-from hwplugin.kernels.tune_file import tuned_card
+from hwplugin.kernels.mla.tune_file import tuned_card
 from hwplugin.patch import worker as worker_patches
 from tests.e2e.dcp_probe import DcpProbe
 from tests.e2e.kernel_probe import KernelProbe
@@ -118,7 +118,8 @@ class WorkerWithFaultyKernelOnRankOne(HostWorker):
         return launch
 
     def load_model(self, **options):
-        from hwplugin.kernels import mla_check, sparse_triton
+        from hwplugin.kernels.mla import check as mla_check
+        from hwplugin.kernels.sparse import triton_ops as sparse_triton
 
         with (
             mock.patch.object(mla_check, "mla_decode", self.spoiled(mla_check.mla_decode)),

@@ -16,7 +16,7 @@ pytestmark = [
 
 OURS = {
     "backend": "HWPLUGIN_TRITON_MLA",
-    "impl": "hwplugin.common.mla_triton",
+    "impl": "hwplugin.common.attn.mla_triton",
     "graphs": "UNIFORM_BATCH",
 }
 OUR_SPARSE, TORCH_SPARSE = "HWPLUGIN_TRITON_SPARSE_MLA", "HWPLUGIN_TORCH_SPARSE_MLA"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from hwplugin.bench.server import VLLM_COMMAND
+from hwplugin.harness.server import VLLM_COMMAND
 from tests.environment import child_environment
 
 pytestmark = pytest.mark.host_only

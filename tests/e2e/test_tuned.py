@@ -2,7 +2,7 @@
 
 import pytest
 
-from hwplugin.kernels.mla_tiling import INTERPRETER, Workload, default_tiling
+from hwplugin.kernels.mla.tiling import INTERPRETER, Workload, default_tiling
 from tests import tune_files
 from tests.e2e import layouts, parity
 

@@ -20,7 +20,7 @@ def judge(arguments):
     from vllm.v1.attention import selector
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    from hwplugin.common.selection import backend_for
+    from hwplugin.common.attn.selection import backend_for
 
     parser, command = FlexibleArgumentParser(), ServeSubcommand()
     command.subparser_init(parser.add_subparsers(dest="subparser"))

@@ -17,12 +17,12 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.request import Request
 
 from hwplugin.backends.cuda.worker import CudaWorker
-from hwplugin.bench.mla_offline import compile_launches
-from hwplugin.common.dcp_merges import Merge
-from hwplugin.common.sparse_mla import SparseMLAImpl
-from hwplugin.diagnostics.stand_ins import as_rank
+from hwplugin.bench.kernel.offline import compile_launches
+from hwplugin.common.attn.sparse_mla import SparseMLAImpl
+from hwplugin.common.parallel.dcp_merges import Merge
+from hwplugin.diagnostics.meta_device.stand_ins import as_rank
 from hwplugin.patch import sparse
-from hwplugin.topology.layout import MAX_DEVICES
+from hwplugin.topology.serving.layout import MAX_DEVICES
 from tests.stub_driver.meta_card import CUDA
 
 NEW_TOKENS = 3

@@ -33,8 +33,8 @@ def choose(model, setting="auto", dcp=1, check=False, architectures=None, **argu
     from vllm.config import set_current_vllm_config
     from vllm.v1.attention import selector
 
-    from hwplugin.common.preflight import confirm_mla_kernel
-    from hwplugin.common.selection import backend_for
+    from hwplugin.common.attn.selection import backend_for
+    from hwplugin.common.checks.preflight import confirm_mla_kernel
 
     os.environ["HWPLUGIN_MLA_BACKEND"] = setting
     selector._cached_get_attn_backend.cache_clear()

@@ -15,7 +15,8 @@ from vllm.v1.attention.ops import triton_merge_attn_states as vllm_merge
 
 from hwplugin.backends.host.moe import HostMoEMethod
 from hwplugin.errors import UnsupportedError
-from hwplugin.portable import dcp_ops, eplb, mla_ops, moe
+from hwplugin.portable import eplb, moe
+from hwplugin.portable.attn import dcp_ops, mla_ops
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,8 @@ import pytest
 import vllm
 
 import hwplugin
-from hwplugin.common import dcp, requests
+from hwplugin.common.checks import requests
+from hwplugin.common.parallel import dcp
 from hwplugin.patch import platform, sparse, worker
 from hwplugin.patch.registry import ABSENT, OPAQUE, signature_of
 from tests import emulator

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hwplugin.common.communicator import Communicator
+from hwplugin.common.parallel.communicator import Communicator
 
 
 class AscendCommunicator(Communicator):

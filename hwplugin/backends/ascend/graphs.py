@@ -16,8 +16,8 @@ import torch_npu
 from torch import Tensor
 from vllm.distributed.parallel_state import GraphCaptureContext
 
-from hwplugin.backends.ascend.ops import AttentionCall, unowned
-from hwplugin.backends.ascend.paging import StepLengths
+from hwplugin.backends.ascend.attn.paging import StepLengths
+from hwplugin.backends.ascend.operators.ops import AttentionCall, unowned
 
 npu = torch_npu.npu
 

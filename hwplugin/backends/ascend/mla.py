@@ -12,19 +12,20 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from hwplugin import envs
-from hwplugin.backends.ascend import contracts, graphs, ops
-from hwplugin.backends.ascend.fallback import is_fused
-from hwplugin.backends.ascend.paging import StepLengths, split_cache
-from hwplugin.common.mla import (
+from hwplugin.backends.ascend import graphs
+from hwplugin.backends.ascend.attn.paging import StepLengths, split_cache
+from hwplugin.backends.ascend.operators import contracts, ops
+from hwplugin.backends.ascend.operators.fallback import is_fused
+from hwplugin.common.attn.mla import (
     DecodeQuery,
     PluginMLABackend,
     PluginMLAImpl,
     PluginMLAMetadata,
     PluginMLAMetadataBuilder,
 )
-from hwplugin.common.selection import own_mla, require
+from hwplugin.common.attn.selection import own_mla, require
 from hwplugin.patch.platform import ASCEND_MLA, ASCEND_SPARSE_MLA
-from hwplugin.portable.mla_prefill import TorchMLAPrefill
+from hwplugin.portable.attn.mla_prefill import TorchMLAPrefill
 from hwplugin.topology.support import USE_CUDA
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hwplugin.backends.ascend import contracts, ops
+from hwplugin.backends.ascend.operators import contracts, ops
 from hwplugin.common.model_runner import PluginModelRunner
 
 

@@ -7,7 +7,7 @@ import torch_npu
 from vllm.logger import init_logger
 
 from hwplugin import envs
-from hwplugin.backends.ascend import contracts
+from hwplugin.backends.ascend.operators import contracts
 from hwplugin.detect import Backend
 from hwplugin.errors import UnsupportedError
 from hwplugin.portable.platform import PortablePlatform
@@ -41,7 +41,7 @@ class AscendPlatform(PortablePlatform):
 
     @classmethod
     def import_ir_kernels(cls) -> None:
-        from hwplugin.backends.ascend import layers
+        from hwplugin.backends.ascend.fused import layers
 
         super().import_ir_kernels()
         layers.register_norms()
@@ -50,7 +50,7 @@ class AscendPlatform(PortablePlatform):
     def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> Any:
         from vllm.config.kernel import IrOpPriorityConfig
 
-        from hwplugin.backends.ascend.layers import PROVIDER
+        from hwplugin.backends.ascend.fused.layers import PROVIDER
 
         fused = [PROVIDER, "native"]
         return IrOpPriorityConfig.with_default(["native"], rms_norm=fused, fused_add_rms_norm=fused)
@@ -108,7 +108,7 @@ class AscendPlatform(PortablePlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from hwplugin.common.selection import has_our_indexer
+        from hwplugin.common.attn.selection import has_our_indexer
 
         super().check_and_update_config(vllm_config)
         # Layers of different cache groups would share memory, which each splits in its own way.
@@ -134,7 +134,7 @@ class AscendPlatform(PortablePlatform):
         num_heads: int | None = None,
     ) -> str:
         from hwplugin.backends.ascend.mla import choose_mla_backend
-        from hwplugin.common.selection import require
+        from hwplugin.common.attn.selection import require
         from hwplugin.patch.platform import ASCEND_ATTENTION
 
         if attn_selector_config.use_mla:

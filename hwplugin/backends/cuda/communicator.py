@@ -10,9 +10,10 @@ from vllm.config import get_current_vllm_config
 from vllm.distributed.device_communicators import cuda_communicator
 from vllm.platforms import current_platform
 
-from hwplugin.common.communicator import Communicator
-from hwplugin.kernels import dcp_triton, peer
-from hwplugin.kernels.dcp_partials import DcpKernels
+from hwplugin.common.parallel.communicator import Communicator
+from hwplugin.kernels.dcp import peer
+from hwplugin.kernels.dcp import triton_ops as dcp_triton
+from hwplugin.kernels.dcp.partials import DcpKernels
 
 # The cards on which cuBLAS reads past a token-major operand.
 OVER_READING_MAJOR_CAPABILITY = 12

@@ -10,7 +10,7 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from hwplugin import envs
 from hwplugin.backends.cuda.worker import CudaWorker
-from hwplugin.common.selection import announce, has_our_indexer, objections, own_mla, require
+from hwplugin.common.attn.selection import announce, has_our_indexer, objections, own_mla, require
 from hwplugin.patch.registry import Registration
 
 # Ampere, Ada and workstation Blackwell. vLLM has hand-tuned kernels for the data-centre

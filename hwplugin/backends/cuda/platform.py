@@ -8,7 +8,7 @@ from vllm.platforms import cuda
 
 from hwplugin.common.platform import PluginPlatform
 from hwplugin.detect import Backend
-from hwplugin.topology.options import PACKED_ON_SM120
+from hwplugin.topology.serving.options import PACKED_ON_SM120
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -41,7 +41,7 @@ class CudaPlatform(PluginPlatform, cuda.CudaPlatform):
     @classmethod
     def _keep_the_packed_cache(cls, vllm_config: "VllmConfig") -> None:
         """vLLM's sparse backend for sm120 always packs it, so DCP would otherwise gain no room."""
-        from hwplugin.common.selection import has_our_indexer
+        from hwplugin.common.attn.selection import has_our_indexer
 
         cache = vllm_config.cache_config
         if (

@@ -16,12 +16,12 @@ from vllm.models.common.ops.sequence_parallel import sp_all_gather
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 from vllm.utils.math_utils import cdiv
 
-from hwplugin.common.indexer import Indexer
-from hwplugin.common.selection import backend_for
-from hwplugin.common.sparse_mla import TorchSparseMLABackend
-from hwplugin.common.token_choice import OFFER_PARTS, Scoring, rows_per_exchange
-from hwplugin.kernels.sparse_inputs import Keys, Norm, Queries, Rotary
-from hwplugin.kernels.sparse_triton import scratch_bytes
+from hwplugin.common.attn.indexer import Indexer
+from hwplugin.common.attn.selection import backend_for
+from hwplugin.common.attn.sparse_mla import TorchSparseMLABackend
+from hwplugin.common.attn.token_choice import OFFER_PARTS, Scoring, rows_per_exchange
+from hwplugin.kernels.sparse.inputs import Keys, Norm, Queries, Rotary
+from hwplugin.kernels.sparse.triton_ops import scratch_bytes
 
 # Of a step's absorbed queries, or of results of about their size. DCP gathers and exchanges them.
 QUERY_COPIES, QUERY_COPIES_WITH_DCP = 2, 4

@@ -4,7 +4,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
 from hwplugin.backends.cuda.model_runner import CudaModelRunner
-from hwplugin.common.preflight import confirm_mla_kernel
+from hwplugin.common.checks.preflight import confirm_mla_kernel
 
 
 class CudaWorker(Worker):

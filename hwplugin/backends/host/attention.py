@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from hwplugin import envs
-from hwplugin.common.selection import require
+from hwplugin.common.attn.selection import require
 from hwplugin.errors import UnsupportedError
 from hwplugin.kernels import host_decode
 from hwplugin.patch.platform import HOST_ATTENTION, TORCH_ATTENTION
-from hwplugin.portable.attention import TorchAttentionBackend, TorchAttentionImpl
+from hwplugin.portable.attn.gqa import TorchAttentionBackend, TorchAttentionImpl
 
 if TYPE_CHECKING:
     from vllm.v1.attention.selector import AttentionSelectorConfig

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from hwplugin import envs
-from hwplugin.common.communicator import Communicator
-from hwplugin.kernels import peer
-from hwplugin.kernels.dcp_partials import DcpKernels
+from hwplugin.common.parallel.communicator import Communicator
+from hwplugin.kernels.dcp import peer
+from hwplugin.kernels.dcp.partials import DcpKernels
 
 
 class HostCommunicator(Communicator):
@@ -23,7 +23,7 @@ class HostCommunicator(Communicator):
     def dcp_kernels(self) -> DcpKernels:
         if envs.MLA_BACKEND.get() != "triton":
             return super().dcp_kernels()
-        from hwplugin.kernels import dcp_triton  # imports Triton
+        from hwplugin.kernels.dcp import triton_ops as dcp_triton  # imports Triton
 
         return dcp_triton
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from hwplugin import envs
-from hwplugin.common.selection import own_mla, require
+from hwplugin.common.attn.selection import own_mla, require
 from hwplugin.topology.support import USE_CUDA
 
 if TYPE_CHECKING:

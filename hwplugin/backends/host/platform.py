@@ -122,6 +122,6 @@ class HostPlatform(PortablePlatform):
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:
-        from hwplugin.portable.mla_prefill import TorchMLAPrefill
+        from hwplugin.portable.attn.mla_prefill import TorchMLAPrefill
 
         return TorchMLAPrefill

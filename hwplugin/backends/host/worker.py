@@ -11,7 +11,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from hwplugin.backends.host import resources
 from hwplugin.backends.host.model_runner import HostModelRunner
-from hwplugin.common.preflight import confirm_mla_kernel
+from hwplugin.common.checks.preflight import confirm_mla_kernel
 from hwplugin.portable.worker import PortableWorker
 
 logger = init_logger(f"vllm.{__name__}")

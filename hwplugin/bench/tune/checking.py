@@ -6,20 +6,24 @@ from typing import get_args
 
 import torch
 
-from hwplugin.bench import sparse_problem
+from hwplugin.bench.kernel import sparse_problem
 from hwplugin.bench.tune import launches
 from hwplugin.bench.tune.subject import DTYPE, PAGE_SIZE, Subject, Variant
 from hwplugin.errors import HwpluginError
-from hwplugin.kernels import dcp_cases, dcp_triton, sparse_check, sparse_inputs_triton, sparse_torch
-from hwplugin.kernels.mla_cases import DecodeCase, describe_mismatch, make_case
-from hwplugin.kernels.mla_check import CHECK_LENGTHS, REPLAY_LENGTHS, compare_decode
-from hwplugin.kernels.mla_reference import mla_decode_reference
-from hwplugin.kernels.mla_shapes import CacheFormat
-from hwplugin.kernels.mla_tiling import Family
+from hwplugin.kernels.dcp import cases as dcp_cases
+from hwplugin.kernels.dcp import triton_ops as dcp_triton
+from hwplugin.kernels.mla.cases import DecodeCase, describe_mismatch, make_case
+from hwplugin.kernels.mla.check import CHECK_LENGTHS, REPLAY_LENGTHS, compare_decode
+from hwplugin.kernels.mla.reference import mla_decode_reference
+from hwplugin.kernels.mla.shapes import CacheFormat
+from hwplugin.kernels.mla.tiling import Family
 from hwplugin.kernels.shard import Shard
-from hwplugin.kernels.sparse_cases import Arguments, attention_case, index_case, moved
-from hwplugin.kernels.sparse_inputs_check import LayerShape, compare_inputs, input_case
-from hwplugin.kernels.sparse_shapes import PACKED_LATENT
+from hwplugin.kernels.sparse import check as sparse_check
+from hwplugin.kernels.sparse import inputs_triton as sparse_inputs_triton
+from hwplugin.kernels.sparse import torch_ops as sparse_torch
+from hwplugin.kernels.sparse.cases import Arguments, attention_case, index_case, moved
+from hwplugin.kernels.sparse.inputs_check import LayerShape, compare_inputs, input_case
+from hwplugin.kernels.sparse.shapes import PACKED_LATENT
 
 REPEATS = 100
 FAR_ELEMENTS = 2**31

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import torch
 
-from hwplugin.bench import rival_folder
+from hwplugin.bench.kernel import rival_folder
 from hwplugin.bench.tune.options import Options
 from hwplugin.bench.tune.report import Report
 from hwplugin.bench.tune.stages import Tuner
 from hwplugin.bench.tune.subject import Subject
 from hwplugin.errors import UnsupportedError
-from hwplugin.kernels.mla_decode import MIN_CAPABILITY
-from hwplugin.kernels.mla_tiling import card_of
+from hwplugin.kernels.mla.decode import MIN_CAPABILITY
+from hwplugin.kernels.mla.tiling import card_of
+from hwplugin.kernels.mla.tune_file import card_name
 from hwplugin.kernels.native import cache_folder
-from hwplugin.kernels.tune_file import card_name
 
 EXIT_INTERRUPTED = 130
 

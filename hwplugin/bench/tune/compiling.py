@@ -2,12 +2,12 @@
 
 import torch
 
-from hwplugin.bench.mla_compile import ATTENTION_KERNELS, broken_limits, describe_kernels
-from hwplugin.bench.mla_offline import compile_launches
+from hwplugin.bench.kernel.compile import ATTENTION_KERNELS, broken_limits, describe_kernels
+from hwplugin.bench.kernel.offline import compile_launches
 from hwplugin.bench.tune import launches
 from hwplugin.bench.tune.report import Row
 from hwplugin.bench.tune.subject import KV_DTYPES, PAGE_SIZE, Variant, make_problem
-from hwplugin.kernels.mla_tiling import Card
+from hwplugin.kernels.mla.tiling import Card
 
 _BATCH = 8
 _CONTEXT = 4096

@@ -5,12 +5,12 @@ from functools import partial
 
 import torch
 
-from hwplugin.bench import sparse_problem
-from hwplugin.bench.mla_problem import Problem
-from hwplugin.kernels import sparse_triton
-from hwplugin.kernels.mla_decode import mla_decode
-from hwplugin.kernels.mla_tiling import Card, Family, Tiling
-from hwplugin.kernels.sparse_cases import Arguments
+from hwplugin.bench.kernel import sparse_problem
+from hwplugin.bench.kernel.problem import Problem
+from hwplugin.kernels.mla.decode import mla_decode
+from hwplugin.kernels.mla.tiling import Card, Family, Tiling
+from hwplugin.kernels.sparse import triton_ops as sparse_triton
+from hwplugin.kernels.sparse.cases import Arguments
 
 Attention = Callable[..., tuple[torch.Tensor, torch.Tensor]]
 

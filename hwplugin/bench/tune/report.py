@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import triton
 
-from hwplugin.bench.mla_timing import TARGETS, judge
+from hwplugin.bench.kernel.timing import TARGETS, judge
 from hwplugin.errors import BadInputError
-from hwplugin.kernels import tune_file
-from hwplugin.kernels.mla_tiling import Card, Tiling, Workload
+from hwplugin.kernels.mla import tune_file
+from hwplugin.kernels.mla.tiling import Card, Tiling, Workload
 
 Row = dict[str, Any]  # a JSON object
 

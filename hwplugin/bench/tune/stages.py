@@ -9,15 +9,15 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from hwplugin import envs
-from hwplugin.bench import sparse_problem
+from hwplugin.bench.kernel import sparse_problem
 from hwplugin.bench.tune import checking, timing
 from hwplugin.bench.tune.compiling import compile_variant
 from hwplugin.bench.tune.options import Options
 from hwplugin.bench.tune.report import Report, Row
 from hwplugin.bench.tune.subject import Subject, Variant, variants
 from hwplugin.bench.tune.workers import Job, Outcome, Queue, run_queues
-from hwplugin.kernels.mla_candidates import candidates
-from hwplugin.kernels.mla_tiling import HOPPER, KNOWN_CARDS, Tiling, Workload, default_tiling
+from hwplugin.kernels.mla.candidates import candidates
+from hwplugin.kernels.mla.tiling import HOPPER, KNOWN_CARDS, Tiling, Workload, default_tiling
 
 # The share of the time by which each stage ends. What one leaves over, the next may use.
 STAGE_ENDS = (("compile", 0.25), ("check", 0.45), ("tune", 0.75), ("time", 1.0))

@@ -6,11 +6,11 @@ from types import MappingProxyType
 
 import torch
 
-from hwplugin.bench.mla_grid import Grid
-from hwplugin.bench.mla_problem import Problem
-from hwplugin.kernels.mla_candidates import WORKLOADS, candidates
-from hwplugin.kernels.mla_shapes import CacheFormat
-from hwplugin.kernels.mla_tiling import Card, Family, Tiling, Workload
+from hwplugin.bench.kernel.grid import Grid
+from hwplugin.bench.kernel.problem import Problem
+from hwplugin.kernels.mla.candidates import WORKLOADS, candidates
+from hwplugin.kernels.mla.shapes import CacheFormat
+from hwplugin.kernels.mla.tiling import Card, Family, Tiling, Workload
 
 PAGE_SIZE = 64  # FlashMLA takes no other
 DTYPE = torch.bfloat16

@@ -8,17 +8,19 @@ from pathlib import Path
 
 import torch
 
-from hwplugin.bench import mla_rivals, mla_timing, rival_folder, sparse_problem
-from hwplugin.bench.mla_grid import Grid
-from hwplugin.bench.mla_problem import Problem
-from hwplugin.bench.mla_rivals import Contender, Launch
+from hwplugin.bench.kernel import rival_folder, sparse_problem
+from hwplugin.bench.kernel import rivals as mla_rivals
+from hwplugin.bench.kernel import timing as mla_timing
+from hwplugin.bench.kernel.grid import Grid
+from hwplugin.bench.kernel.problem import Problem
+from hwplugin.bench.kernel.rivals import Contender, Launch
 from hwplugin.bench.tune import launches
 from hwplugin.bench.tune.report import Row
 from hwplugin.bench.tune.subject import DTYPE, KV_DTYPES, PAGE_SIZE, Subject, make_problem
-from hwplugin.kernels import sparse_torch
-from hwplugin.kernels.mla_reference import mla_decode_reference
-from hwplugin.kernels.mla_tiling import Family, Tiling, Workload
-from hwplugin.kernels.sparse_cases import Arguments
+from hwplugin.kernels.mla.reference import mla_decode_reference
+from hwplugin.kernels.mla.tiling import Family, Tiling, Workload
+from hwplugin.kernels.sparse import torch_ops as sparse_torch
+from hwplugin.kernels.sparse.cases import Arguments
 
 # Requests, and the longest context among them.
 RAGGED_BATCHES = ((4, 32768), (32, 8192), (128, 4096))

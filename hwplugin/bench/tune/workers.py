@@ -17,7 +17,7 @@ from hwplugin import envs
 from hwplugin.bench.tune.report import Row
 from hwplugin.errors import HwpluginError
 from hwplugin.harness.isolation import NoAnswerError, stream_isolated
-from hwplugin.kernels.mla_check import describe_error
+from hwplugin.kernels.mla.check import describe_error
 
 # Far longer than any job takes, with a process's start and a cold compile.
 HANG_SECONDS = 120

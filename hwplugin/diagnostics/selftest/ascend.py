@@ -15,9 +15,12 @@ from hwplugin.diagnostics.selftest import gaps, kernels, problems
 from hwplugin.diagnostics.selftest.gaps import Check, Gap
 from hwplugin.diagnostics.selftest.problems import HEAD_DIM, HIDDEN, KEYS, PAGE, TOKENS, normal
 from hwplugin.errors import UnsupportedError
-from hwplugin.kernels import mla_cases, paged_attention, sparse_cases, sparse_torch
-from hwplugin.kernels.mla_reference import mla_decode_reference
+from hwplugin.kernels import paged_attention
+from hwplugin.kernels.mla import cases as mla_cases
+from hwplugin.kernels.mla.reference import mla_decode_reference
 from hwplugin.kernels.shard import Shard
+from hwplugin.kernels.sparse import cases as sparse_cases
+from hwplugin.kernels.sparse import torch_ops as sparse_torch
 
 EXPERTS, GROUPS, TOP_GROUPS, TOP_K = 256, 8, 4, 8
 # Enough to spoil a result. An operator may weight an unused slot by 0, which NaN would survive.
@@ -27,7 +30,7 @@ INT8_PEAK = 127
 
 def _npu(name: str, *arguments: Any) -> Any:
     """Calls `ops.name`, with its tensors copied to the NPU."""
-    from hwplugin.backends.ascend import ops  # imports torch_npu
+    from hwplugin.backends.ascend.operators import ops  # imports torch_npu
 
     return getattr(ops, name)(*(x.to("npu") if isinstance(x, Tensor) else x for x in arguments))
 

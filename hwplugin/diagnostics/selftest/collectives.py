@@ -13,7 +13,7 @@ import torch
 from hwplugin.diagnostics.selftest import gaps
 from hwplugin.diagnostics.selftest.gaps import Check, Gap
 from hwplugin.diagnostics.selftest.problems import HIDDEN, LATENT, MLA_HEADS, TOKENS, normal
-from hwplugin.kernels import dcp_cases
+from hwplugin.kernels.dcp import cases as dcp_cases
 
 # For each rank. Libraries choose an algorithm by the size of the message.
 ROWS = (2, 64)
@@ -69,7 +69,7 @@ def _exchange(name: str, link: Any, own: torch.Tensor, inputs: torch.Tensor) -> 
 
 
 def _merge(name: str, rank: Any, dtype: torch.dtype) -> Iterator[Gap]:
-    from hwplugin.common.dcp_merges import CHECK_TOKENS, MERGES
+    from hwplugin.common.parallel.dcp_merges import CHECK_TOKENS, MERGES
 
     place, world = rank.group.rank_in_group, rank.group.world_size
     merge = MERGES[name](rank.group, dtype, rank.device)

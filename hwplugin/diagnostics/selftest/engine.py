@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from hwplugin.bench.server import running_server
 from hwplugin.diagnostics.selftest.gaps import Gap
+from hwplugin.harness.server import running_server
 
 # DeepSeek-V3, with its real head sizes.
 MODEL: Mapping[str, Any] = MappingProxyType(

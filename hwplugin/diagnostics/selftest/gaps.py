@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hwplugin.kernels.mla_cases import LSE_TOLERANCE, OUTPUT_TOLERANCE
+from hwplugin.kernels.mla.cases import LSE_TOLERANCE, OUTPUT_TOLERANCE
 
 
 class Gap(NamedTuple):

@@ -11,18 +11,15 @@ from hwplugin.diagnostics.selftest import gaps, problems
 from hwplugin.diagnostics.selftest.gaps import Check, Gap
 from hwplugin.diagnostics.selftest.problems import HIDDEN, KEYS, PAGE, TOKENS, normal
 from hwplugin.errors import UnsupportedError
-from hwplugin.kernels import (
-    dcp_cases,
-    host_decode,
-    mla_cases,
-    paged_attention,
-    sparse_cases,
-    sparse_torch,
-)
-from hwplugin.kernels.mla_reference import mla_decode_reference
-from hwplugin.kernels.mla_shapes import CacheFormat
+from hwplugin.kernels import host_decode, paged_attention
+from hwplugin.kernels.dcp import cases as dcp_cases
+from hwplugin.kernels.mla import cases as mla_cases
+from hwplugin.kernels.mla.reference import mla_decode_reference
+from hwplugin.kernels.mla.shapes import CacheFormat
 from hwplugin.kernels.shard import Shard
-from hwplugin.kernels.sparse_inputs_check import LayerShape, compare_inputs, input_case
+from hwplugin.kernels.sparse import cases as sparse_cases
+from hwplugin.kernels.sparse import torch_ops as sparse_torch
+from hwplugin.kernels.sparse.inputs_check import LayerShape, compare_inputs, input_case
 
 # Triton's interpreter would take minutes over real lengths.
 INTERPRETED_KEYS, INTERPRETED_CHOICE = (1, 0, 150), 32
@@ -71,7 +68,7 @@ def _lengths(device: torch.device) -> tuple[tuple[int, ...], int]:
 
 
 def _require_tensor_cores(device: torch.device) -> None:
-    from hwplugin.kernels.mla_decode import MIN_CAPABILITY
+    from hwplugin.kernels.mla.decode import MIN_CAPABILITY
 
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < divmod(
         MIN_CAPABILITY, 10
@@ -80,7 +77,7 @@ def _require_tensor_cores(device: torch.device) -> None:
 
 
 def _triton_mla(is_fp8: bool, device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
-    from hwplugin.kernels.mla_decode import mla_decode
+    from hwplugin.kernels.mla.decode import mla_decode
 
     _require_tensor_cores(device)
     stored = sparse_torch.E4M3 if is_fp8 else dtype
@@ -94,14 +91,14 @@ def _triton_mla(is_fp8: bool, device: torch.device, dtype: torch.dtype) -> Itera
 
 
 def _triton_sparse_mla(cache: str, device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
-    from hwplugin.kernels import sparse_triton
+    from hwplugin.kernels.sparse import triton_ops as sparse_triton
 
     _require_tensor_cores(device)
     return sparse_mla(sparse_triton.attend, cache, device, dtype)
 
 
 def _triton_indexer(is_fp8: bool, device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
-    from hwplugin.kernels import sparse_check
+    from hwplugin.kernels.sparse import check as sparse_check
 
     _require_tensor_cores(device)
     count, shape = _lengths(device)[1], (problems.INDEX_HEADS, problems.HEAD_DIM)
@@ -112,7 +109,7 @@ def _triton_indexer(is_fp8: bool, device: torch.device, dtype: torch.dtype) -> I
 
 
 def _triton_sparse_inputs(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
-    from hwplugin.kernels import sparse_inputs_triton
+    from hwplugin.kernels.sparse import inputs_triton as sparse_inputs_triton
 
     _require_tensor_cores(device)
     for cache_format in get_args(CacheFormat):
@@ -122,7 +119,7 @@ def _triton_sparse_inputs(device: torch.device, dtype: torch.dtype) -> Iterator[
 
 
 def _triton_dcp(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
-    from hwplugin.kernels import dcp_triton
+    from hwplugin.kernels.dcp import triton_ops as dcp_triton
 
     world = 2 if device.type == "cpu" else 8
     shape = (TOKENS, world * problems.MLA_HEADS, problems.LATENT)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hwplugin.diagnostics.selftest import gaps
-from hwplugin.kernels import mla_cases
+from hwplugin.kernels.mla import cases as mla_cases
 
 # DeepSeek-V3.2 on one of eight devices, and Llama 3 8B for grouped queries.
 HIDDEN, EXPERT_WIDTH, MLA_HEADS, LATENT, ROPE, HEAD_DIM = 7168, 512, 16, 512, 64, 128

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from hwplugin import envs
-from hwplugin.bench import server
 from hwplugin.detect import Backend
 from hwplugin.diagnostics.finding import redact
 from hwplugin.errors import BadInputError, HwpluginError
+from hwplugin.harness import server
 from hwplugin.harness.isolation import NoAnswerError, call_isolated, stream_isolated
 
 STAGES = "hwplugin.diagnostics.selftest.stages"

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from hwplugin.bench.ranks import RankPool
 from hwplugin.detect import Backend, detect
 from hwplugin.diagnostics.selftest import ascend, collectives, engine, kernels
 from hwplugin.diagnostics.selftest.gaps import Check, Gap
 from hwplugin.diagnostics.selftest.runner import Outcome
 from hwplugin.errors import BadInputError, CommunicationError, HwpluginError, UnsupportedError
 from hwplugin.harness.isolation import cause_in_own_output
+from hwplugin.harness.ranks import RankPool
 
 Verdict = dict[str, Any]  # the fields of a Result, but for its name
 

@@ -7,27 +7,27 @@ from hwplugin.patch.registry import Registration, apply_patches
 
 TRITON_MLA = Registration(
     "HWPLUGIN_TRITON_MLA",
-    "hwplugin.common.mla_triton.TritonMLABackend",
+    "hwplugin.common.attn.mla_triton.TritonMLABackend",
     frozenset({Backend.CUDA, Backend.HOST}),
 )
 TORCH_MLA = Registration(
     "HWPLUGIN_TORCH_MLA",
-    "hwplugin.common.mla_torch.TorchMLABackend",
+    "hwplugin.common.attn.mla_torch.TorchMLABackend",
     frozenset(Backend),
 )
 TRITON_SPARSE_MLA = Registration(
     "HWPLUGIN_TRITON_SPARSE_MLA",
-    "hwplugin.common.sparse_mla_triton.TritonSparseMLABackend",
+    "hwplugin.common.attn.sparse_mla_triton.TritonSparseMLABackend",
     frozenset({Backend.CUDA, Backend.HOST}),
 )
 TORCH_SPARSE_MLA = Registration(
     "HWPLUGIN_TORCH_SPARSE_MLA",
-    "hwplugin.common.sparse_mla.TorchSparseMLABackend",
+    "hwplugin.common.attn.sparse_mla.TorchSparseMLABackend",
     frozenset(Backend),
 )
 TORCH_ATTENTION = Registration(
     "HWPLUGIN_TORCH_ATTN",
-    "hwplugin.portable.attention.TorchAttentionBackend",
+    "hwplugin.portable.attn.gqa.TorchAttentionBackend",
     frozenset({Backend.HOST}),
 )
 HOST_ATTENTION = Registration(
@@ -37,7 +37,7 @@ HOST_ATTENTION = Registration(
 )
 ASCEND_ATTENTION = Registration(
     "HWPLUGIN_ASCEND_ATTN",
-    "hwplugin.backends.ascend.attention.AscendAttentionBackend",
+    "hwplugin.backends.ascend.attn.gqa.AscendAttentionBackend",
     frozenset({Backend.ASCEND}),
 )
 ASCEND_MLA = Registration(
@@ -47,7 +47,7 @@ ASCEND_MLA = Registration(
 )
 ASCEND_SPARSE_MLA = Registration(
     "HWPLUGIN_ASCEND_SPARSE_MLA",
-    "hwplugin.backends.ascend.sparse_mla.AscendSparseMLABackend",
+    "hwplugin.backends.ascend.attn.sparse_mla.AscendSparseMLABackend",
     frozenset({Backend.ASCEND}),
 )
 ATTENTION_BACKENDS = (

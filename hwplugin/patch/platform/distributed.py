@@ -8,7 +8,7 @@ from hwplugin.patch.registry import DATA, OPAQUE, Patch, Phase
 
 _store_patch = partial(
     Patch,
-    replacement="hwplugin.common.rendezvous:bound_store",
+    replacement="hwplugin.common.ranks.rendezvous:bound_store",
     backends=frozenset(Backend),
     signature=OPAQUE,
     removable_when="torch's store listens on the address that it is given.",

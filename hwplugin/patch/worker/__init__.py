@@ -23,21 +23,23 @@ PATCHES = (
 # Mappings from the name of one of vLLM's Triton kernels to its torch form.
 KERNEL_TABLES = (
     Registration("runner kernels", "hwplugin.portable.runner_kernels.KERNEL_OVERRIDES", _PORTABLE),
-    Registration("attention kernels", "hwplugin.portable.mla_ops.KERNEL_OVERRIDES", _PORTABLE),
-    Registration("DCP kernels", "hwplugin.portable.dcp_ops.KERNEL_OVERRIDES", _PORTABLE),
+    Registration("attention kernels", "hwplugin.portable.attn.mla_ops.KERNEL_OVERRIDES", _PORTABLE),
+    Registration("DCP kernels", "hwplugin.portable.attn.dcp_ops.KERNEL_OVERRIDES", _PORTABLE),
 )
 # Each is named after the vLLM class that it stands in for.
 LAYERS = (
     Registration("UnquantizedFusedMoEMethod", "hwplugin.backends.host.moe.HostMoEMethod", _HOST),
-    Registration("UnquantizedFusedMoEMethod", f"{_NPU}.moe.AscendMoEMethod", _ASCEND),
-    Registration("SiluAndMul", f"{_NPU}.layers.AscendSiluAndMul", _ASCEND),
-    Registration("RotaryEmbedding", f"{_NPU}.layers.AscendRotary", _ASCEND),
-    Registration("Llama3RotaryEmbedding", f"{_NPU}.layers.AscendLlama3Rotary", _ASCEND),
-    Registration("YaRNScalingRotaryEmbedding", f"{_NPU}.layers.AscendYarnRotary", _ASCEND),
-    Registration("DeepseekScalingRotaryEmbedding", f"{_NPU}.layers.AscendDeepseekRotary", _ASCEND),
+    Registration("UnquantizedFusedMoEMethod", f"{_NPU}.fused.moe.AscendMoEMethod", _ASCEND),
+    Registration("SiluAndMul", f"{_NPU}.fused.layers.AscendSiluAndMul", _ASCEND),
+    Registration("RotaryEmbedding", f"{_NPU}.fused.layers.AscendRotary", _ASCEND),
+    Registration("Llama3RotaryEmbedding", f"{_NPU}.fused.layers.AscendLlama3Rotary", _ASCEND),
+    Registration("YaRNScalingRotaryEmbedding", f"{_NPU}.fused.layers.AscendYarnRotary", _ASCEND),
+    Registration(
+        "DeepseekScalingRotaryEmbedding", f"{_NPU}.fused.layers.AscendDeepseekRotary", _ASCEND
+    ),
 )
 # Each is named after the kind of quantised linear layer that it serves.
-LINEAR_KERNELS = (Registration("int8", f"{_NPU}.w8a8.AscendInt8Linear", _ASCEND),)
+LINEAR_KERNELS = (Registration("int8", f"{_NPU}.fused.w8a8.AscendInt8Linear", _ASCEND),)
 
 
 def activate(backend: Backend) -> None:

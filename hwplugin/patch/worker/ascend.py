@@ -71,19 +71,23 @@ PATCHES = (
     _operator_patch(
         name="npu-grouped-routing",
         target="vllm.model_executor.layers.fused_moe.router.grouped_topk_router:grouped_topk",
-        replacement=f"{_OURS}.gating:grouped_topk",
+        replacement=f"{_OURS}.fused.gating:grouped_topk",
         signature="(hidden_states, gating_output, topk, renormalize, num_expert_group, topk_group, "
         "scoring_func, routed_scaling_factor, e_score_correction_bias, is_padding)",
         reason="Off CUDA, routing by groups of experts is a dozen operators in place of one.",
     ),
-    SAMPLER.for_backends(_ASCEND, "npu-sampler", f"{_OURS}.sampler:AscendSampler"),
-    SOFTMAX_ROUTING.for_backends(_ASCEND, "npu-softmax-routing", f"{_OURS}.gating:topk_softmax"),
-    SIGMOID_ROUTING.for_backends(_ASCEND, "npu-sigmoid-routing", f"{_OURS}.gating:topk_sigmoid"),
+    SAMPLER.for_backends(_ASCEND, "npu-sampler", f"{_OURS}.fused.sampler:AscendSampler"),
+    SOFTMAX_ROUTING.for_backends(
+        _ASCEND, "npu-softmax-routing", f"{_OURS}.fused.gating:topk_softmax"
+    ),
+    SIGMOID_ROUTING.for_backends(
+        _ASCEND, "npu-sigmoid-routing", f"{_OURS}.fused.gating:topk_sigmoid"
+    ),
     _ascend_patch(
         name="npu-int8-experts",
         target="vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe."
         "compressed_tensors_moe_w8a8_int8:CompressedTensorsW8A8Int8MoEMethod",
-        replacement=f"{_OURS}.w8a8:AscendInt8MoEMethod",
+        replacement=f"{_OURS}.fused.w8a8:AscendInt8MoEMethod",
         signature="(weight_quant, input_quant, moe, layer_name)",
         reason="It chooses among vLLM's own int8 expert kernels alone.",
         removable_when="a platform can register an int8 expert kernel.",

@@ -79,7 +79,7 @@ PATCHES = (
     _portable_patch(
         name="draft-verifier",
         target="vllm.v1.worker.gpu.model_runner:RejectionSampler",
-        replacement="hwplugin.portable.runner_kernels.verifying:PortableRejectionSampler",
+        replacement="hwplugin.portable.runner_kernels.speculation.verifying:PortableRejectionSampler",
         signature="(sampler, spec_config, device, watermark_key)",
         reason="vLLM's verifies drafts in a chain of Triton kernels.",
         removable_when="a platform can name its rejection sampler.",
@@ -87,7 +87,7 @@ PATCHES = (
     _portable_patch(
         name="ngram-drafts",
         target="vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator",
-        replacement="hwplugin.portable.runner_kernels.drafting:PortableNgramSpeculator",
+        replacement="hwplugin.portable.runner_kernels.speculation.drafting:PortableNgramSpeculator",
         signature="(vllm_config, device, req_states)",
         reason="vLLM's refuses to start without Triton.",
         removable_when="it has a torch form.",
@@ -95,14 +95,14 @@ PATCHES = (
     _operator_patch(
         name="mla-cache-write",
         target="vllm._custom_ops:concat_and_cache_mla",
-        replacement="hwplugin.portable.mla_ops:concat_and_cache_mla",
+        replacement="hwplugin.portable.attn.mla_ops:concat_and_cache_mla",
         signature="(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale, skip_scale)",
         reason="MLA layers write their cache with a CUDA operator.",
     ),
     _operator_patch(
         name="mla-cache-gather",
         target="vllm._custom_ops:gather_and_maybe_dequant_cache",
-        replacement="hwplugin.portable.mla_ops:gather_and_maybe_dequant_cache",
+        replacement="hwplugin.portable.attn.mla_ops:gather_and_maybe_dequant_cache",
         signature="(src_cache, dst, block_table, cu_seq_lens, token_to_seq, num_tokens, "
         "kv_cache_dtype, scale, seq_starts)",
         reason="MLA prefill reads earlier context with a CUDA operator.",
@@ -110,7 +110,7 @@ PATCHES = (
     _operator_patch(
         name="mla-shard-gather",
         target="vllm._custom_ops:cp_gather_cache",
-        replacement="hwplugin.portable.mla_ops:cp_gather_cache",
+        replacement="hwplugin.portable.attn.mla_ops:cp_gather_cache",
         signature="(src_cache, dst, block_table, cu_seq_lens, batch_size, seq_starts)",
         reason="Under DCP, MLA prefill reads its shard of earlier context with a CUDA operator.",
     ),

@@ -7,7 +7,7 @@ PATCHES = (
     Patch(
         name="size-check",
         target="vllm.v1.worker.gpu_worker:init_distributed_environment",
-        replacement="hwplugin.common.roll_call:meet_after_comparing_sizes",
+        replacement="hwplugin.common.ranks.roll_call:meet_after_comparing_sizes",
         phase=Phase.WORKER,
         backends=frozenset(Backend),
         signature="(world_size, rank, distributed_init_method, local_rank, backend, timeout)",
@@ -17,7 +17,7 @@ PATCHES = (
     Patch(
         name="roll-call",
         target="vllm.v1.worker.gpu_worker:ensure_model_parallel_initialized",
-        replacement="hwplugin.common.roll_call:form_groups_after_roll_call",
+        replacement="hwplugin.common.ranks.roll_call:form_groups_after_roll_call",
         phase=Phase.WORKER,
         backends=frozenset(Backend),
         signature="(tensor_model_parallel_size, pipeline_model_parallel_size, "
@@ -28,7 +28,7 @@ PATCHES = (
     Patch(
         name="one-token-steps",
         target="vllm.v1.worker.gpu.model_runner:dispatch_cg_and_sync_dp",
-        replacement="hwplugin.common.step_padding:size_step",
+        replacement="hwplugin.common.parallel.step_padding:size_step",
         phase=Phase.WORKER,
         backends=frozenset(Backend),
         signature="(cudagraph_manager, num_reqs, num_tokens, uniform_token_count, dp_size, "

@@ -12,23 +12,21 @@ replaces a name in a module under `vllm.v1.worker.gpu`. Importing this package p
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from hwplugin.portable.runner_kernels import (
-    constraints,
-    drafting,
-    forcing,
-    gumbel,
-    inputs,
-    logprobs,
-    penalties,
-    state,
-    truncation,
-    verifying,
-)
+from hwplugin.portable.runner_kernels import inputs, state
 from hwplugin.portable.runner_kernels.block_tables import PortableBlockTables
 from hwplugin.portable.runner_kernels.kv_zeroing import PortableKVBlockZeroer
 from hwplugin.portable.runner_kernels.launch import TorchKernel
 from hwplugin.portable.runner_kernels.prompt_embeds import PortablePromptEmbedsState
-from hwplugin.portable.runner_kernels.sampler import PortableSampler
+from hwplugin.portable.runner_kernels.sampling import (
+    constraints,
+    forcing,
+    gumbel,
+    logprobs,
+    penalties,
+    truncation,
+)
+from hwplugin.portable.runner_kernels.sampling.sampler import PortableSampler
+from hwplugin.portable.runner_kernels.speculation import drafting, verifying
 
 __all__ = [
     "KERNEL_OVERRIDES",

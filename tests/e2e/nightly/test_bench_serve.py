@@ -3,9 +3,9 @@
 import pytest
 
 from hwplugin.bench import serve
-from hwplugin.bench.server import running_server
 from hwplugin.cli.bench_serve import print_report
 from hwplugin.errors import HwpluginError
+from hwplugin.harness.server import running_server
 from tests.e2e.engine import SMOLLM2
 from tests.environment import child_environment
 

@@ -4,9 +4,9 @@ import pytest
 
 from hwplugin.bench import serve_stock
 from hwplugin.bench.serve_stock import Workload, compare_with_stock
-from hwplugin.bench.server import running_server
 from hwplugin.cli.bench_serve import plot_report, print_report
 from hwplugin.errors import HwpluginError
+from hwplugin.harness.server import running_server
 from tests.e2e.engine import SMOLLM2
 from tests.e2e.saved_runs import ratios_of
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from hwplugin.diagnostics.verify import Case, verify_many
-from hwplugin.topology.devices import find_device
-from hwplugin.topology.layout import Layout
+from hwplugin.diagnostics.meta_device.verify import Case, verify_many
+from hwplugin.topology.machines.devices import find_device
+from hwplugin.topology.serving.layout import Layout
 from tests import stub_driver
 from tests.environment import HAS_NVIDIA_GPU, REPOSITORY, child_environment
 from tests.stub_driver import operators, sparse_models

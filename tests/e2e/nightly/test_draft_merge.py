@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from hwplugin.bench.ranks import RankPool
+from hwplugin.harness.ranks import RankPool
 
 pytestmark = pytest.mark.host_only
 

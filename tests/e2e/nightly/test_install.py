@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from hwplugin.bench.server import running_server
+from hwplugin.harness.server import running_server
 from tests.e2e.engine import SMOLLM2, Engine
 from tests.environment import REPOSITORY, child_environment
 
@@ -23,7 +23,8 @@ def built_wheel(folder):
     with zipfile.ZipFile(wheel) as archive:
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
     files = (path for path in (REPOSITORY / "hwplugin").rglob("*.*") if path.suffix != ".pyc")
-    assert shipped == {str(path.relative_to(REPOSITORY)) for path in files}
+    sources = {f"hwplugin/csrc/{path.name}" for path in (REPOSITORY / "csrc").iterdir()}
+    assert shipped == {str(path.relative_to(REPOSITORY)) for path in files} | sources
     return wheel
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from hwplugin.bench.mla_grid import KV_DTYPES, PACKED_DTYPES, TARGETS
-from hwplugin.kernels.mla_decode import HEAD_SHAPES
-from tests.ut.bench.test_mla_compile import assert_every_tiling_fits, compile_only
-from tests.ut.bench.test_sparse import assert_sparse_kernels_fit
+from hwplugin.bench.kernel.grid import KV_DTYPES, PACKED_DTYPES, TARGETS
+from hwplugin.kernels.mla.decode import HEAD_SHAPES
+from tests.ut.bench.kernel.test_compile import assert_every_tiling_fits, compile_only
+from tests.ut.bench.kernel.test_sparse import assert_sparse_kernels_fit
 
 # A page may hold one run of keys or several, and 48 takes a real division.
 LAYOUTS = [(*shape, 16) for shape in HEAD_SHAPES] + [(512, 64, 48), (512, 64, 64)]

@@ -2,10 +2,10 @@
 
 import pytest
 
-from hwplugin.kernels import peer
-from tests.ut.kernels import test_peer_cuda as cuda
-from tests.ut.kernels.test_dcp_compile import compile_variants
-from tests.ut.kernels.test_peer_stress import SANITIZERS, assert_survives
+from hwplugin.kernels.dcp import peer
+from tests.ut.kernels.dcp import test_peer_cuda as cuda
+from tests.ut.kernels.dcp.test_compile import compile_variants
+from tests.ut.kernels.dcp.test_peer_stress import SANITIZERS, assert_survives
 
 dtypes = pytest.mark.parametrize("dtype", peer.DTYPES, ids=str)
 

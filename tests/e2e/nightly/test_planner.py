@@ -5,15 +5,15 @@ import re
 
 import pytest
 
-from hwplugin.diagnostics.verify import Case, verify_many
+from hwplugin.diagnostics.meta_device.verify import Case, verify_many
 from hwplugin.topology.case import Case as RuleCase
-from hwplugin.topology.config import find_model
-from hwplugin.topology.devices import GIB, find_device
-from hwplugin.topology.families import FAMILIES
-from hwplugin.topology.layout import Layout
-from hwplugin.topology.options import Options
-from hwplugin.topology.reader import read_model
-from hwplugin.topology.rules import check_layout
+from hwplugin.topology.checks.rules import check_layout
+from hwplugin.topology.machines.devices import GIB, find_device
+from hwplugin.topology.models.config import find_model
+from hwplugin.topology.models.families import FAMILIES
+from hwplugin.topology.models.reader import read_model
+from hwplugin.topology.serving.layout import Layout
+from hwplugin.topology.serving.options import Options
 from tests.e2e import tiny_models
 from tests.ut.topology import configs
 from tests.ut.topology.configs import make_judge, quantised, rules

@@ -9,7 +9,7 @@ from hwplugin.cli.bench_mla import plot_timings
 from tests.e2e.deployments import HWPLUGIN
 from tests.e2e.saved_runs import ratios_of
 from tests.environment import child_environment
-from tests.ut.bench import test_mla_timing
+from tests.ut.bench.kernel import test_timing as test_mla_timing
 
 pytestmark = pytest.mark.host_only
 

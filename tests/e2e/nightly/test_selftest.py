@@ -5,7 +5,7 @@ import pytest
 from hwplugin.diagnostics.selftest import ascend
 from hwplugin.diagnostics.selftest.runner import operators_of
 from tests.e2e import selftest
-from tests.ut.test_selftest import ascend_operators
+from tests.ut.diagnostics.test_selftest import ascend_operators
 
 # Python runs this in every process. It spoils one rank's sum and the scale of MLA decode, and
 # kills a rank in a broadcast.

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from hwplugin.bench.tune import workers
 from hwplugin.bench.tune.subject import FEWEST_QUERIES
-from hwplugin.kernels import tune_file
-from hwplugin.kernels.mla_candidates import WORKLOADS
-from hwplugin.kernels.mla_tiling import INTERPRETER
+from hwplugin.kernels.mla import tune_file
+from hwplugin.kernels.mla.candidates import WORKLOADS
+from hwplugin.kernels.mla.tiling import INTERPRETER
 from tests import tune_files
 from tests.environment import REPOSITORY, child_environment
-from tests.ut.bench.test_mla_compile import run_python
-from tests.ut.bench.test_tune_command import BLOCKED, bare_machine
-from tests.ut.bench.test_tune_workers import answer, hang, run
+from tests.ut.bench.kernel.test_compile import run_python
+from tests.ut.bench.tune.test_command import BLOCKED, bare_machine
+from tests.ut.bench.tune.test_workers import answer, hang, run
 
 TUNE = ("-m", "hwplugin.bench.tune", "--interpret")
 FILE_NAME = tune_file.file_name(tune_files.NAME)

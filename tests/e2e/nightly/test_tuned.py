@@ -3,7 +3,7 @@
 import pytest
 
 from hwplugin.errors import HwpluginError
-from hwplugin.kernels.mla_tiling import INTERPRETER, Workload, default_tiling
+from hwplugin.kernels.mla.tiling import INTERPRETER, Workload, default_tiling
 from tests import tune_files
 from tests.e2e.test_tuned import assert_parity_through, serve_with
 

@@ -6,18 +6,18 @@ import pytest
 import torch
 
 from hwplugin.bench.tune.subject import variants
-from hwplugin.kernels.mla_candidates import candidates
-from hwplugin.kernels.mla_decode import NATIVE_FP8_CAPABILITY
-from hwplugin.kernels.mla_tiling import KNOWN_CARDS, Workload
+from hwplugin.kernels.mla.candidates import candidates
+from hwplugin.kernels.mla.decode import NATIVE_FP8_CAPABILITY
+from hwplugin.kernels.mla.tiling import KNOWN_CARDS, Workload
 from tests.environment import HAS_NVIDIA_GPU
-from tests.ut.bench.test_mla_compile import SHARED_LIMITS, run_python
-from tests.ut.kernels.test_tilings import assert_variant_matches
+from tests.ut.bench.kernel.test_compile import SHARED_LIMITS, run_python
+from tests.ut.kernels.mla.test_tilings import assert_variant_matches
 
 COMPILE = """
 import json, sys
 from hwplugin.bench.tune.compiling import compile_variant
 from hwplugin.bench.tune.subject import KV_DTYPES, variants
-from hwplugin.kernels.mla_tiling import KNOWN_CARDS
+from hwplugin.kernels.mla.tiling import KNOWN_CARDS
 
 HALF = {"plain": "fp16", "fp8": "fp8-fp16", "packed": "fp8_ds_mla-fp16"}
 target, dtype, family, page_size = sys.argv[1:]
@@ -78,10 +78,10 @@ def test_every_variant_matches_the_reference(target, variant):
 
 OLDER_KERNEL = """
 import torch
-from hwplugin.bench.mla_offline import compile_launches, dump_binary
+from hwplugin.bench.kernel.offline import compile_launches, dump_binary
 from hwplugin.bench.tune import launches
 from hwplugin.bench.tune.subject import make_problem
-from hwplugin.kernels.mla_tiling import HOPPER, KNOWN_CARDS
+from hwplugin.kernels.mla.tiling import HOPPER, KNOWN_CARDS
 
 given = launches.arguments("dense", make_problem("fp8", 128, 8, 4096), torch.device("meta"))
 with compile_launches(HOPPER) as kernels:

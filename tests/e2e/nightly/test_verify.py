@@ -5,11 +5,11 @@ from itertools import groupby
 
 import pytest
 
-from hwplugin.diagnostics.verify import Case, verify, verify_many
+from hwplugin.diagnostics.meta_device.verify import Case, verify, verify_many
 from hwplugin.errors import BadInputError, UnsupportedError
-from hwplugin.topology.devices import find_device
-from hwplugin.topology.layout import Layout
-from tests.ut.test_verify import KV_BYTES_PER_LAYER, model_with_code
+from hwplugin.topology.machines.devices import find_device
+from hwplugin.topology.serving.layout import Layout
+from tests.ut.diagnostics.test_verify import KV_BYTES_PER_LAYER, model_with_code
 from tests.ut.topology.conftest import shared_planner  # noqa: F401
 
 TEXT_ONLY = ("--language-model-only", "--max-model-len", "4096")

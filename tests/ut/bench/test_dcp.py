@@ -4,8 +4,8 @@ import os
 import pytest
 
 from hwplugin.bench import dcp
-from hwplugin.bench.ranks import RankPool
 from hwplugin.errors import BadInputError, HwpluginError
+from hwplugin.harness.ranks import RankPool
 
 
 def test_a_round_takes_as_long_as_its_slowest_rank():

@@ -9,8 +9,8 @@ import pytest
 
 from hwplugin.moved import MOVED
 from tests import emulator, stub_driver
-from tests.ut.compatibility.surface import RELEASED, accepts_every_call_of
 from tests.environment import REPOSITORY, child_environment
+from tests.ut.compatibility.surface import RELEASED, accepts_every_call_of
 
 WITHOUT_A_ROW = """
 import runpy, sys

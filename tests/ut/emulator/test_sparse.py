@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from hwplugin.kernels import sparse_torch
-from hwplugin.kernels.sparse_shapes import Rows
+from hwplugin.kernels.sparse import torch_ops as sparse_torch
+from hwplugin.kernels.sparse.shapes import Rows
 from tests.ut.emulator.calls import BLOCK, call, rand
 
 INDEXER, ATTENTION = "npu_lightning_indexer", "npu_sparse_flash_attention"

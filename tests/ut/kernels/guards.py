@@ -6,9 +6,9 @@ from unittest import mock
 
 import torch
 
-from hwplugin.kernels.mla_cases import POISON_BYTE, describe_mismatch
-from hwplugin.kernels.mla_decode import mla_decode
-from hwplugin.kernels.mla_reference import mla_decode_reference
+from hwplugin.kernels.mla.cases import POISON_BYTE, describe_mismatch
+from hwplugin.kernels.mla.decode import mla_decode
+from hwplugin.kernels.mla.reference import mla_decode_reference
 
 GUARD_BYTES = 1 << 18
 PROT_NONE = 0

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from hwplugin.launch.plan import make_plan
-from hwplugin.topology.layout import Layout
-from hwplugin.topology.placement import Placement
+from hwplugin.topology.serving.layout import Layout
+from hwplugin.topology.serving.placement import Placement
 from tests.environment import child_environment
 
 HWPLUGIN = Path(sys.executable).with_name("hwplugin")

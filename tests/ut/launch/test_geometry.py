@@ -8,8 +8,8 @@ import pytest
 from hwplugin.errors import BadInputError
 from hwplugin.launch.plan import MAX_PORT, make_plan
 from hwplugin.launch.processes import processes_by_node
-from hwplugin.topology.layout import Layout
-from hwplugin.topology.placement import Placement
+from hwplugin.topology.serving.layout import Layout
+from hwplugin.topology.serving.placement import Placement
 from tests.ut.launch.plans import plan_for
 
 TRIALS = 6000

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from hwplugin.bench.ranks import RankPool
+from hwplugin.harness.ranks import RankPool
 from tests.e2e.targets import TARGETS
 
 WORLD = 3  # not a power of two

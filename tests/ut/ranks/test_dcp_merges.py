@@ -10,10 +10,13 @@ import pytest
 import torch
 
 from hwplugin.bench.dcp import Workload, summarise
-from hwplugin.common import dcp, dcp_merges, roll_call
-from hwplugin.common.dcp_merges import MERGES
+from hwplugin.common.parallel import dcp, dcp_merges
+from hwplugin.common.parallel.dcp_merges import MERGES
+from hwplugin.common.ranks import roll_call
 from hwplugin.errors import CommunicationError, UnsupportedError
-from hwplugin.kernels import dcp_cases, dcp_torch, head_major
+from hwplugin.kernels import head_major
+from hwplugin.kernels.dcp import cases as dcp_cases
+from hwplugin.kernels.dcp import torch_ops as dcp_torch
 from tests.e2e.dcp_probe import heads_lie_apart
 from tests.ut.ranks.launches import COLLECTIVE, KERNEL, recorded_launches
 

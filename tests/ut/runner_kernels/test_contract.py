@@ -13,7 +13,7 @@ import vllm
 from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 
 from hwplugin.portable.runner_kernels import KERNEL_OVERRIDES, TorchKernel
-from hwplugin.portable.runner_kernels.sampler import _BoundedThinkingBudget
+from hwplugin.portable.runner_kernels.sampling.sampler import _BoundedThinkingBudget
 from tests import environment
 from tests.ut.runner_kernels.harness import PORTABLE, STOCK, as_on_accelerator
 

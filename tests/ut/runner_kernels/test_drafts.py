@@ -9,8 +9,8 @@ from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator
 
-from hwplugin.portable.runner_kernels.drafting import PortableNgramSpeculator
-from hwplugin.portable.runner_kernels.verifying import accept
+from hwplugin.portable.runner_kernels.speculation.drafting import PortableNgramSpeculator
+from hwplugin.portable.runner_kernels.speculation.verifying import accept
 from tests.ut.runner_kernels.harness import STOCK, check_against_vllm, starts_of
 
 STATES, TOKENS, DRAFTS, CONTEXT = 32, 256, 3, 60

@@ -12,8 +12,8 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.states import RequestState
 
-from hwplugin.portable.runner_kernels import noise
-from hwplugin.portable.runner_kernels.truncation import apply_top_k_top_p
+from hwplugin.portable.runner_kernels.sampling import noise
+from hwplugin.portable.runner_kernels.sampling.truncation import apply_top_k_top_p
 from tests.ut.runner_kernels.harness import PORTABLE, Draws, check_against_vllm, run_portable
 
 CPU = torch.device("cpu")

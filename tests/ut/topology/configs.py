@@ -1,11 +1,11 @@
 """Invented configs, and short ways to ask the planner about them."""
 
-from hwplugin.topology.cluster import Cluster, usual_fabric
-from hwplugin.topology.devices import find_device
 from hwplugin.topology.judge import Judge
-from hwplugin.topology.layout import Layout
-from hwplugin.topology.options import read_options
-from hwplugin.topology.reader import read_model
+from hwplugin.topology.machines.cluster import Cluster, usual_fabric
+from hwplugin.topology.machines.devices import find_device
+from hwplugin.topology.models.reader import read_model
+from hwplugin.topology.serving.layout import Layout
+from hwplugin.topology.serving.options import read_options
 
 DENSE = {
     "architectures": ["LlamaForCausalLM"],

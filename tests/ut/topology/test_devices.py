@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from hwplugin.cli import build_app
 from hwplugin.errors import BadInputError
-from hwplugin.topology.devices import GIB, catalogue, find_device
+from hwplugin.topology.machines.devices import GIB, catalogue, find_device
 
 OWN = {
     "backend": "cuda",

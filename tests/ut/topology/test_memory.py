@@ -1,7 +1,7 @@
 import pytest
 
-from hwplugin.topology.devices import GIB
-from hwplugin.topology.reader import read_model
+from hwplugin.topology.machines.devices import GIB
+from hwplugin.topology.models.reader import read_model
 from tests.ut.topology.configs import (
     AWQ,
     BLOCK_FP8,

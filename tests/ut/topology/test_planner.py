@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hwplugin.topology import planner
-from hwplugin.topology.fabric import Fabric
-from hwplugin.topology.layout import Layout
+from hwplugin.topology.machines.fabric import Fabric
 from hwplugin.topology.planner import Objective, Wishes
+from hwplugin.topology.serving.layout import Layout
 from tests.ut.topology.configs import BLOCK_FP8, DENSE, MLA, MOE, make_judge, quantised, rules
 
 LARGE_MLA = MLA | {"num_hidden_layers": 60, "n_routed_experts": 256}  # 180 GiB

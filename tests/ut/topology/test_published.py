@@ -6,8 +6,8 @@ import statistics
 import pytest
 
 from hwplugin.topology import planner
-from hwplugin.topology.config import find_model
-from hwplugin.topology.devices import GIB
+from hwplugin.topology.machines.devices import GIB
+from hwplugin.topology.models.config import find_model
 from tests.ut.topology.configs import make_judge, rules, verdict
 
 DEVICES = {"RTX PRO": "rtx-pro-6000", "H100": "h100-80gb", "H200": "h200", "B200": "b200"}

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from hwplugin.errors import BadInputError, InstallationError
-from hwplugin.topology import smi
 from hwplugin.topology.files import MAX_FILE_MIB
+from hwplugin.topology.machines import smi
 from tests.environment import child_environment
 
 # Bridges join 0 with 2 and 1 with 3, so that the ids are not in the order for ranks.

@@ -1,0 +1,1 @@
+"""Grouped-query and sparse attention on Ascend, and the layout of their caches."""

@@ -1,0 +1,41 @@
+"""vLLM's cache and lengths, as the paged operators need them."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from hwplugin.backends.ascend.operators.contracts import BLOCK_SIZE
+from hwplugin.backends.ascend.operators.ops import Lengths
+
+
+def split_cache(cache: Tensor, heads: int, first_dim: int) -> tuple[Tensor, Tensor]:
+    """A layer's memory as two contiguous caches, each [blocks, 128, heads, dim].
+
+    vLLM keeps key and value, or latent and rope, side by side. With a single cache group, and no
+    transfer, it never reads a block itself, so the layer may lay its memory out afresh.
+    """
+    blocks, second_dim = cache.shape[0], cache.shape[-1] - first_dim
+    memory = cache.as_strided((cache.numel(),), (1,))
+    first, second = memory.split([blocks * BLOCK_SIZE * heads * d for d in (first_dim, second_dim)])
+    shape = (blocks, BLOCK_SIZE, heads)
+    return first.view(*shape, first_dim), second.view(*shape, second_dim)
+
+
+class StepLengths:
+    """The lengths of the step in hand. A metadata builder keeps one, and its graphs read it.
+
+    They are the host's upper bounds, which are exact for the target model. From its second draft
+    on, a draft model also reads the tokens just rejected, which can only make a draft worse.
+    """
+
+    def __init__(self) -> None:
+        self.current = Lengths((), ())
+
+    def set(self, query_ends: Sequence[int], keys: Sequence[int]) -> None:
+        # An empty shard or a padding request reads one key, and its result is dropped.
+        self.current = Lengths(query_ends, [max(1, count) for count in keys])
+
+    def for_decode(self, rows: int) -> Lengths:
+        """Every row needs a request, so a graph's padding rows get one each."""
+        keys = self.current.keys[:rows]
+        return Lengths(range(1, rows + 1), [*keys, *[1] * (rows - len(keys))])

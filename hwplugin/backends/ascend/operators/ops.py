@@ -1,0 +1,357 @@
+"""Every call of a torch_npu operator. `contracts` says which shapes may come here."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from hwplugin.backends.ascend.operators.contracts import BLOCK_SIZE, blocks_read
+
+# One mask of this size stands for a causal mask of any length.
+_MASK_SIZE = 2048
+_QUERIES = frozenset({"query", "query_rope"})
+_UNMASKED, _CAUSAL_FROM_THE_END = 0, 3
+_ABSORBED_MLA = 2
+_SOFTMAX, _SIGMOID = 0, 1
+_GROUP_BY_BEST, _GROUP_BY_BEST_TWO = 0, 1
+_RUNNING_TOTALS, _COUNTS = 0, 1
+_ONE_OUTPUT, _GROUPS_OF_ROWS = 2, 0
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The attention operators take these from the host."""
+
+    query_ends: Sequence[int]  # running totals
+    keys: Sequence[int]  # for each request if the keys are paged, or else running totals
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    """An attention call but for its lengths, so that a graph can issue it again with new ones."""
+
+    operator: Any
+    measure_workspace: Callable[..., Tensor]
+    length_names: tuple[str, str]
+    arguments: dict[str, Any]
+    output_shape: tuple[int, ...]
+    lse_shape: tuple[int, ...]
+
+    def __call__(self, lengths: Lengths) -> tuple[Tensor, Tensor]:
+        if "block_table" not in self.arguments:
+            return self.operator(**self._with(lengths))
+        spans = list(_spans_within(lengths.keys, blocks=self.arguments["key"].shape[0]))
+        if len(spans) == 1:
+            return self.operator(**self._with(lengths))
+        outputs, lses = zip(*(self._for_requests(lengths, *span) for span in spans), strict=True)
+        token_axis = 1 if self.arguments["input_layout"] == "TND_NTD" else 0
+        return torch.cat(outputs, token_axis), torch.cat(lses)
+
+    def _for_requests(self, lengths: Lengths, first: int, end: int) -> tuple[Tensor, Tensor]:
+        start, *ends = [0, *lengths.query_ends][first : end + 1]
+        arguments = {**self.arguments, "block_table": self.arguments["block_table"][first:end]}
+        for name in _QUERIES & arguments.keys():
+            arguments[name] = arguments[name][start : ends[-1]]
+        part = Lengths([total - start for total in ends], lengths.keys[first:end])
+        return replace(self, arguments=arguments)(part)
+
+    def new_outputs(self) -> tuple[Tensor, Tensor]:
+        query = self.arguments["query"]
+        lse = query.new_empty(self.lse_shape, dtype=torch.float32)
+        return query.new_empty(self.output_shape), lse
+
+    def largest_workspace(self, lengths: Lengths) -> Tensor:
+        return self.measure_workspace(**self._with(lengths))
+
+    def into(self, lengths: Lengths, workspace: Tensor, outputs: Sequence[Tensor]) -> None:
+        self.operator.out(**self._with(lengths), workspace=workspace, out=list(outputs))
+
+    def without_ownership(self) -> "AttentionCall":
+        arguments = dict(self.arguments)
+        for name in _QUERIES & arguments.keys():
+            arguments[name] = unowned(arguments[name])
+        return replace(self, arguments=arguments)
+
+    def _with(self, lengths: Lengths) -> dict[str, Any]:
+        queries, keys = self.length_names
+        return {**self.arguments, queries: list(lengths.query_ends), keys: list(lengths.keys)}
+
+
+def unowned(tensor: Tensor) -> Tensor:
+    """The same memory, without keeping it from a graph's pool."""
+    return torch_npu._C._weak_ref_tensor(tensor)
+
+
+def _spans_within(keys: Sequence[int], blocks: int) -> Iterator[tuple[int, int]]:
+    """Runs of requests for one call each. Only heavy sharing of prefixes makes several."""
+    first = total = 0
+    for request, count in enumerate(map(blocks_read, keys)):
+        if total and total + count > blocks:
+            yield first, request
+            first, total = request, 0
+        total += count
+    yield first, len(keys)
+
+
+@functools.cache
+def causal_mask(device: torch.device) -> Tensor:
+    return torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.int8, device=device).triu(1)
+
+
+def _attention(
+    query: Tensor, value_dim: int, causal: bool, wants_lse: bool, **arguments: Any
+) -> AttentionCall:
+    tokens, heads, _ = query.shape
+    arguments |= {
+        "query": query.contiguous(),
+        "num_heads": heads,
+        "input_layout": "TND",
+        "sparse_mode": _CAUSAL_FROM_THE_END if causal else _UNMASKED,
+        "atten_mask": causal_mask(query.device) if causal else None,
+        "softmax_lse_flag": wants_lse,
+    }
+    return AttentionCall(
+        torch_npu.npu_fused_infer_attention_score,
+        torch_npu._npu_fused_infer_attention_score_get_max_workspace,
+        ("actual_seq_lengths", "actual_seq_lengths_kv"),
+        arguments,
+        (tokens, heads, value_dim),
+        (tokens, heads, 1) if wants_lse else (1,),
+    )
+
+
+def paged_gqa(
+    query: Tensor, keys: Tensor, values: Tensor, block_table: Tensor, scale: float
+) -> AttentionCall:
+    """Causal. The query is [tokens, heads, dim], the caches [blocks, 128, kv heads, dim]."""
+    return _attention(
+        query,
+        values.shape[3],
+        causal=True,
+        wants_lse=False,
+        key=keys.flatten(2),
+        value=values.flatten(2),
+        block_table=block_table,
+        block_size=BLOCK_SIZE,
+        num_key_value_heads=keys.shape[2],
+        scale=scale,
+    )
+
+
+def mla_prefill(
+    query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """All are [tokens, heads, dim]. Returns the output, and the LSE as [heads, tokens]."""
+    # Older CANN releases take this form in bf16 alone.
+    key, value = (part.bfloat16().contiguous() for part in (key, value))
+    output, lse = _attention(
+        query.bfloat16(),
+        value.shape[2],
+        causal,
+        wants_lse=True,
+        key=key,
+        value=value,
+        num_key_value_heads=key.shape[1],
+        scale=scale,
+    )(lengths)
+    return output.to(query.dtype), lse.squeeze(2).T.contiguous()
+
+
+def mla_decode(
+    query: Tensor,
+    query_rope: Tensor,
+    latents: Tensor,
+    ropes: Tensor,
+    block_table: Tensor,
+    scale: float,
+    wants_lse: bool,
+) -> AttentionCall:
+    """One query a request, with heads that number a power of two. The output is head-major."""
+    tokens, heads, dim = query.shape
+    latents, ropes = (cache.view(-1, 1, BLOCK_SIZE, cache.shape[-1]) for cache in (latents, ropes))
+    arguments = {
+        "query": query.contiguous(),
+        "key": latents,
+        "value": latents,
+        "query_rope": query_rope.contiguous(),
+        "key_rope": ropes,
+        "block_table": block_table,
+        "block_size": BLOCK_SIZE,
+        "num_query_heads": heads,
+        "num_key_value_heads": 1,
+        "softmax_scale": scale,
+        "input_layout": "TND_NTD",
+        "sparse_mode": _UNMASKED,
+        "return_softmax_lse": wants_lse,
+    }
+    return AttentionCall(
+        torch_npu.npu_fused_infer_attention_score_v2,
+        torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace,
+        ("actual_seq_qlen", "actual_seq_kvlen"),
+        arguments,
+        (heads, tokens, dim),
+        (tokens, heads, 1) if wants_lse else (1,),
+    )
+
+
+@dataclass(frozen=True)
+class PagedRequests:
+    """The sparse operators take their lengths from the device."""
+
+    query_ends: Tensor
+    keys: Tensor
+    block_table: Tensor
+
+
+def choose_tokens(
+    queries: Tensor, weights: Tensor, cache: Tensor, requests: PagedRequests, count: int
+) -> Tensor:
+    """[tokens, count] positions, with each row's padding last."""
+    return torch_npu.npu_lightning_indexer(
+        queries.contiguous(),
+        cache.unsqueeze(2),
+        weights.to(queries.dtype).contiguous(),  # older CANN releases take no float32
+        actual_seq_lengths_query=requests.query_ends,
+        actual_seq_lengths_key=requests.keys,
+        block_table=requests.block_table,
+        layout_query="TND",
+        layout_key="PA_BSND",
+        sparse_count=count,
+        sparse_mode=_CAUSAL_FROM_THE_END,
+    )[0][:, 0]
+
+
+def sparse_mla(
+    latent: Tensor,
+    rope: Tensor,
+    latent_cache: Tensor,
+    rope_cache: Tensor,
+    chosen: Tensor,
+    requests: PagedRequests,
+    scale: float,
+) -> Tensor:
+    return torch_npu.npu_sparse_flash_attention(
+        latent.contiguous(),
+        latent_cache,
+        latent_cache,
+        chosen[:, None],
+        scale,
+        block_table=requests.block_table,
+        actual_seq_lengths_query=requests.query_ends,
+        actual_seq_lengths_kv=requests.keys,
+        query_rope=rope.contiguous(),
+        key_rope=rope_cache,
+        layout_query="TND",
+        layout_kv="PA_BSND",
+        sparse_mode=_CAUSAL_FROM_THE_END,
+        attention_mode=_ABSORBED_MLA,
+    )[0]
+
+
+def write_cache(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    """[tokens, heads, dim] into [blocks, 128, heads, dim]. The kernel skips a slot of -1."""
+    key, value = (rows[: slots.shape[0]].contiguous() for rows in (key, value))
+    torch_npu.npu_scatter_pa_kv_cache(
+        key, value, keys, values, slots.contiguous(), cache_mode="Norm"
+    )
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return torch_npu.npu_rms_norm(x, weight, epsilon)[0]
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    normed, _, total = torch_npu.npu_add_rms_norm(x, residual, weight, epsilon)
+    return normed, total
+
+
+def swiglu(x: Tensor) -> Tensor:
+    return torch_npu.npu_swiglu(x.contiguous())
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, in_halves: bool) -> Tensor:
+    """x is [tokens, heads, dim], cos and sin [tokens, dim]. Only the token axis has no limit."""
+    cos, sin = cos[None, :, None], sin[None, :, None]
+    mode = "half" if in_halves else "interleave"
+    return torch_npu.npu_rotary_mul(x[None].contiguous(), cos, sin, rotary_mode=mode)[0]
+
+
+def choose_experts(
+    logits: Tensor, bias: Tensor | None, top_k: int, groups: int, top_groups: int, sigmoid: bool
+) -> tuple[Tensor, Tensor]:
+    """float32 weights and int32 experts. Sigmoid weights come renormalised, softmax ones do not."""
+    weights, experts, _ = torch_npu.npu_moe_gating_top_k(
+        logits.float(),
+        top_k,
+        bias=None if bias is None else bias.float(),
+        k_group=top_groups,
+        group_count=groups,
+        group_select_mode=_GROUP_BY_BEST if bias is None else _GROUP_BY_BEST_TWO,
+        norm_type=_SIGMOID if sigmoid else _SOFTMAX,
+    )
+    return weights, experts
+
+
+def sort_by_expert(x: Tensor, experts: Tensor, local_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Rows by expert, each choice's row, and each expert's count of rows.
+
+    The id `local_experts` stands for all that are elsewhere. Such a choice has the row -1, and as
+    many of the last rows are left unwritten.
+    """
+    rows, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
+        x.contiguous(),
+        experts,
+        active_num=experts.numel(),
+        expert_num=local_experts + 1,
+        expert_tokens_num_type=_COUNTS,
+        expert_tokens_num_flag=True,
+        active_expert_range=[0, local_experts],
+    )
+    return rows, places, counts
+
+
+def grouped_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, counts: Tensor, scale: Tensor | None = None
+) -> Tensor:
+    """weight is [experts, out, in]. If it is int8, `scale` is [experts, out]."""
+    options: dict[str, Any] = {}
+    if bias is not None:
+        options["bias"] = [bias.float() if x.dtype == torch.bfloat16 else bias]
+    if scale is not None:
+        options["output_dtype"] = x.dtype
+        x, token_scale = torch_npu.npu_dynamic_quant(x)
+        options |= {"scale": [scale], "per_token_scale": [token_scale]}
+    return torch_npu.npu_grouped_matmul(
+        [x],
+        [weight.transpose(1, 2)],
+        group_list=counts,
+        # A lone count is refused, but it is also its own running total.
+        group_list_type=_COUNTS if counts.shape[0] > 1 else _RUNNING_TOTALS,
+        split_item=_ONE_OUTPUT,
+        group_type=_GROUPS_OF_ROWS,
+        **options,
+    )[0]
+
+
+def grouped_scale_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What `grouped_linear` needs its int8 weights' scales in, for an output of `dtype`."""
+    return torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+
+
+def sum_by_token(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    """Each token's weighted sum of its choices' rows. weights are [tokens, choices]."""
+    return torch_npu.npu_moe_token_unpermute(rows, places, probs=weights)
+
+
+def int8_linear(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    """x is [tokens, in] and is quantised by token. weight is int8 [in, out], scale [out]."""
+    quantised, token_scale = torch_npu.npu_dynamic_quant(x.contiguous())
+    return torch_npu.npu_quant_matmul(
+        quantised, weight, scale, pertoken_scale=token_scale, output_dtype=x.dtype
+    )

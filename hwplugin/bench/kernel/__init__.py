@@ -1,0 +1,1 @@
+"""`hwplugin bench mla`: compiles and times the attention kernels."""

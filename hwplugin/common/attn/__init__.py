@@ -1,0 +1,1 @@
+"""The attention backends for dense and sparse MLA that all our backends share."""

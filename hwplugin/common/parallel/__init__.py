@@ -1,0 +1,1 @@
+"""Collectives, and the merges of decode context parallelism."""

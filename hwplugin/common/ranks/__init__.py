@@ -1,0 +1,1 @@
+"""How the ranks find each other, agree, and notice that one is lost."""

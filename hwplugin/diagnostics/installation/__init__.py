@@ -1,0 +1,1 @@
+"""`hwplugin doctor`: what is wrong with this machine and its software."""

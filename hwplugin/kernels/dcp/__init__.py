@@ -1,0 +1,1 @@
+"""Packing and merging the partial outputs of decode context parallelism (DCP)."""

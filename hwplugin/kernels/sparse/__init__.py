@@ -1,0 +1,1 @@
+"""Sparse MLA: the indexer, attention over its choice of tokens, and their references."""

@@ -1,0 +1,1 @@
+"""Attention and its cache operators in plain torch."""

@@ -1,0 +1,1 @@
+"""Torch replacements for the Triton kernels of vLLM's sampler."""

@@ -1,0 +1,1 @@
+"""Torch replacements for the Triton kernels that make and verify draft tokens."""

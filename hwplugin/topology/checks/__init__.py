@@ -1,0 +1,1 @@
+"""The rules that a layout must keep."""

@@ -1,0 +1,239 @@
+"""The rules by which vLLM 0.35.0 and our backends refuse a layout."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hwplugin.topology import support
+from hwplugin.topology.case import (
+    AMPERE,
+    FP8_TRITON_CAPABILITY,
+    HOPPER,
+    VOCAB_PADDING,
+    WORKSTATION_BLACKWELL,
+    Case,
+    Problem,
+)
+from hwplugin.topology.checks.shard_rules import SLOW_KERNEL, quantised_shards
+from hwplugin.topology.models.model import CacheKind, Count, Split
+from hwplugin.topology.models.quantisation import Format
+from hwplugin.topology.serving.options import FP8_CACHES, PLAIN_CACHES
+
+# Of FlashMLA's sparse kernel with an FP8 cache under DCP.
+SPARSE_FP8_HEADS_BELOW, SPARSE_FP8_GATHERED_HEADS = 32, 128
+NEEDS_HWPLUGIN = "needs_hwplugin"
+CUDA_BLOCK_MULTIPLE = 16
+_CHECKED_WHEN_BUILT = ("heads", "kv_heads", "mamba")
+_FORMATS_WITHOUT_EPLB = (Format.INT, Format.W4A8, Format.DYNAMIC_W8A8, Format.MXFP4)
+
+
+def check_layout(case: Case) -> list[Problem]:
+    """The broken rules and the warnings, each once."""
+    found = list(_tensor_parallel(case))
+    # Shards have no shape to speak of until TP divides the model.
+    found = found or list(quantised_shards(case))
+    for rule in (_experts, _pipeline, _context_parallel, _sparse_attention, _cache_type, _context):
+        found += rule(case)
+    return list(dict.fromkeys(found))
+
+
+def check_backend(case: Case) -> list[Problem]:
+    """The engine asks vLLM's own config the same questions, in portable/limits.py."""
+    model, layout, options = case.model, case.layout, case.options
+    schemes = {m.scheme for kind in model.kinds for m in (*kind.matrices, kind.experts) if m}
+    formats = {scheme.format for scheme in schemes if scheme}
+    is_cache_quantised = case.cache_dtype not in PLAIN_CACHES
+    is_used = {
+        support.HYBRID: model.is_hybrid,
+        support.OTHER_SPARSE_MLA: model.is_sparse and not case.has_our_indexer,
+        support.OTHER_DRAFTS: not options.has_drafts
+        and options.speculative_config not in ("", *support.PORTABLE_DRAFT_METHODS),
+        support.DCP_WITHOUT_MLA: layout.dcp > 1 and not model.is_mla,
+        support.WEIGHT_OFFLOAD: options.cpu_offload_gb,
+        support.W8A8: formats == {Format.DYNAMIC_W8A8},
+        support.OTHER_QUANTISATION: model.quantisation and formats != {Format.DYNAMIC_W8A8},
+        support.FLOAT32: case.dtype_bytes > 2,
+        support.QUANTISED_MLA_CACHE: is_cache_quantised and model.is_mla,
+        support.QUANTISED_CACHE: is_cache_quantised and not model.is_mla,
+        support.OTHER_BLOCK_SIZE: options.block_size not in (None, support.ASCEND_BLOCK_SIZE),
+        support.LONG_CONTEXT: (options.max_model_len or 0)
+        > support.ASCEND_MAX_CONTEXT * layout.dcp,
+        support.EPLB: layout.eplb,
+        **{feature: options.flags.intersection(feature.flags) for feature in support.BY_FLAG},
+    }
+    return [
+        Problem("backend", f"{feature.refusal(case.backend)} {feature.remedy}")
+        for feature, used in is_used.items()
+        if used and feature.is_refused_on(case.backend)
+    ]
+
+
+def _remainder(count: int, ranks: int) -> str:
+    return f"{count} % {ranks} = {count % ranks}"
+
+
+def _tensor_parallel(case: Case) -> Iterator[Problem]:
+    model, tp = case.model, case.layout.tp
+    counts = dict.fromkeys(count for kind in model.kinds for count in kind.counts)
+    if model.tower and case.splits_tower:
+        counts[Count("vision_heads", "heads of the vision tower", model.tower.heads)] = None
+        counts[Count("vision_heads", "columns of the vision MLP", model.tower.width)] = None
+    for count in counts:
+        if count.count % tp == 0 or (count.may_be_copied and tp % count.count == 0):
+            continue
+        message = f"TP {tp} does not divide the {count.count} {count.what}"
+        message += f" ({_remainder(count.count, tp)})"
+        if count.may_be_copied:
+            message += f", nor is it a multiple of them ({_remainder(tp, count.count)})"
+        is_tower = count.rule == "vision_heads"
+        message += ". --mm-encoder-tp-mode data copies the tower instead." if is_tower else "."
+        yield Problem(count.rule, message, is_certain=count.rule in _CHECKED_WHEN_BUILT)
+    if case.padded_vocab % tp:
+        yield Problem(
+            "vocab",
+            f"TP {tp} does not divide the vocabulary of {model.vocab}, padded to a multiple of "
+            f"{VOCAB_PADDING} ({_remainder(case.padded_vocab, tp)}).",
+        )
+    for kind in model.kinds:
+        for matrix in kind.matrices:
+            is_mlp = matrix.split is Split.ROW and matrix.name.endswith("down_proj")
+            if is_mlp and matrix.inputs % case.shards(matrix):
+                what = "shared expert" if matrix.is_shared_expert else "MLP"
+                arithmetic = _remainder(matrix.inputs, tp)
+                yield Problem(
+                    "width", f"TP {tp} does not divide the {what}'s width ({arithmetic})."
+                )
+
+
+def _experts(case: Case) -> Iterator[Problem]:
+    layout, experts = case.layout, case.model.experts
+    ranks = f"TP {layout.tp} x DP {layout.dp} = {layout.expert_ranks} ranks"
+    if layout.eplb and not (layout.ep and layout.expert_ranks > 1):
+        yield Problem("eplb", f"EPLB needs -ep and more than one rank, and there are {ranks}.")
+    if layout.redundant_experts and not layout.eplb:
+        yield Problem("eplb", "Redundant experts need --enable-eplb.")
+    if not experts:
+        if layout.ep and not case.model.family.always_takes_ep:
+            yield Problem("ep_on_dense", "EP needs a model with experts, and this one has 0.")
+        return
+    if not layout.ep and experts.width % layout.expert_ranks:
+        yield Problem(
+            "expert_width",
+            f"Without EP each expert is sliced over {ranks}, which do not divide its width "
+            f"({_remainder(experts.width, layout.expert_ranks)}).",
+        )
+    if case.model.family.needs_an_expert_a_rank and layout.tp > experts.count:
+        yield Problem("experts", f"TP {layout.tp} is more than the {experts.count} experts.")
+    elif layout.ep and layout.expert_ranks > experts.count + layout.redundant_experts:
+        message = f"{experts.count} experts over {ranks} leave some ranks with none."
+        yield Problem("experts", message, is_warning=True)
+    scheme, method = experts.scheme, case.model.quantisation
+    if layout.eplb and scheme and scheme.format in _FORMATS_WITHOUT_EPLB and "fp8" not in method:
+        message = f"EPLB cannot move {scheme.format} experts under vLLM's default kernels."
+        yield Problem("eplb", message, is_certain=False)
+    total = experts.count + layout.redundant_experts
+    if layout.eplb and layout.redundant_experts and total % layout.expert_ranks:
+        yield Problem(
+            "eplb",
+            f"EPLB needs {ranks} to divide the {experts.count} + {layout.redundant_experts} "
+            f"experts ({_remainder(total, layout.expert_ranks)}). "
+            f"{-experts.count % layout.expert_ranks} redundant experts would do.",
+        )
+
+
+def _pipeline(case: Case) -> Iterator[Problem]:
+    layers, pp = len(case.model.layers), case.layout.pp
+    if pp > layers:
+        message = f"PP {pp} is more than the {layers} layers, so a stage would have none."
+        yield Problem("pipeline", message, is_certain=False)
+
+
+def _context_parallel(case: Case) -> Iterator[Problem]:
+    model, tp, dcp = case.model, case.layout.tp, case.layout.dcp
+    if dcp == 1:
+        return
+    if tp % dcp:
+        yield Problem("dcp", f"DCP {dcp} does not divide TP {tp} ({_remainder(tp, dcp)}).")
+    if any(cache.window for cache in model.caches) or model.has_chunked_attention:
+        message = "DCP does not work with sliding-window or chunked attention layers."
+        yield Problem("dcp_window", message, is_certain=False)
+    heads = [cache.heads for cache in model.caches if cache.kind is CacheKind.KEYS_AND_VALUES]
+    if not heads:
+        return
+    kv_heads = min(heads)
+    if dcp > tp // kv_heads:
+        yield Problem(
+            "dcp",
+            f"Without MLA, DCP splits only the copies of a KV head: TP {tp} // {kv_heads} KV "
+            f"heads = {tp // kv_heads}, which is less than DCP {dcp}.",
+        )
+    elif (group := model.heads // kv_heads) % dcp:
+        message = f"DCP {dcp} does not divide the query heads of one KV head"
+        yield Problem("dcp", f"{message} ({_remainder(group, dcp)}).")
+
+
+def _sparse_attention(case: Case) -> Iterator[Problem]:
+    if case.model.is_sparse and case.backend == support.ASCEND and case.layout.dcp > 1:
+        message = "With DCP, Ascend runs sparse MLA in plain torch, which is slow on long prompts."
+        yield Problem(SLOW_KERNEL, message, is_warning=True)
+    if not case.model.is_sparse or case.backend != support.CUDA:
+        return
+    layout, card = case.layout, f"sm{case.capability}"
+    refusal = Problem("sparse_mla", "", is_certain=False)
+    heads = case.model.heads // layout.tp
+    if case.lacks_vllms_sparse_backend:
+        gap = f"vLLM has no sparse MLA backend for {card}"
+        if case.generation != AMPERE and layout.dcp > 1:
+            gap += " with DCP" + " and an fp8_e4m3 cache" * (case.generation == HOPPER)
+        elif case.generation == WORKSTATION_BLACKWELL:
+            gap += f" with a {case.cache_dtype} cache"
+        if case.has_our_indexer and (case.generation or 0) >= AMPERE:
+            message = f"{gap}, so this needs hwplugin's, which has not run on a GPU."
+            yield Problem(NEEDS_HWPLUGIN, message, is_warning=True)
+        else:
+            yield replace(refusal, message=f"{gap}.")
+    elif (
+        layout.dcp > 1
+        and case.generation == HOPPER
+        and case.cache_dtype in FP8_CACHES
+        and (heads >= SPARSE_FP8_HEADS_BELOW or heads * layout.dcp > SPARSE_FP8_GATHERED_HEADS)
+    ):
+        yield replace(
+            refusal,
+            message=f"With DCP and an FP8 cache, FlashMLA's sparse kernel takes fewer than "
+            f"{SPARSE_FP8_HEADS_BELOW} heads a rank, and {SPARSE_FP8_GATHERED_HEADS} gathered: "
+            f"{case.model.heads} / TP {layout.tp} = {heads}, x DCP = {heads * layout.dcp}.",
+        )
+
+
+def _cache_type(case: Case) -> Iterator[Problem]:
+    model, cache, block = case.model, case.cache_dtype, case.options.block_size or 0
+    is_cuda = case.backend == support.CUDA
+    is_old_card = is_cuda and (case.capability or 0) < FP8_TRITON_CAPABILITY
+    faults = {
+        f"This model's attention kernel reads an FP8 cache from sm{FP8_TRITON_CAPABILITY} on, and "
+        f"this is sm{case.capability}. Pass --kv-cache-dtype bfloat16.": (
+            is_old_card and model.family.needs_triton_attention and cache in FP8_CACHES
+        ),
+        f"A cache of {cache} is for sparse MLA alone. Pass --kv-cache-dtype fp8.": (
+            cache.endswith("_ds_mla") and not model.is_sparse
+        ),
+        "Neither MLA nor an FP8 checkpoint takes fp8_e5m2. Pass --kv-cache-dtype fp8.": (
+            cache == "fp8_e5m2" and (model.is_mla or model.quantisation == "fp8")
+        ),
+        "No MLA kernel for a GPU takes float32. Pass --dtype bfloat16.": (
+            is_cuda and model.is_mla and case.dtype_bytes > 2
+        ),
+        f"Attention takes blocks of a multiple of {CUDA_BLOCK_MULTIPLE} tokens "
+        f"({_remainder(block, CUDA_BLOCK_MULTIPLE)}).": is_cuda and block % CUDA_BLOCK_MULTIPLE,
+    }
+    return (
+        Problem("cache_type", text, is_certain=False) for text, holds in faults.items() if holds
+    )
+
+
+def _context(case: Case) -> Iterator[Problem]:
+    asked, most = case.options.max_model_len or 0, case.model.context
+    if asked > most:
+        message = f"--max-model-len {asked} is more than the model's {most} positions."
+        message += " --hf-overrides, after --, can extend them."
+        yield Problem("context", message, is_certain=False)

@@ -1,0 +1,163 @@
+"""Where a device's memory goes, and how much context the rest holds."""
+
+import bisect
+import math
+from dataclasses import dataclass
+
+from hwplugin.topology import support
+from hwplugin.topology.case import Case
+from hwplugin.topology.estimates.cache import Paging, paging
+from hwplugin.topology.estimates.weights import LayerWeights, stage_bytes
+from hwplugin.topology.machines.devices import GIB, Device
+from hwplugin.topology.models.model import Stage
+from hwplugin.topology.serving.options import LONGEST_THAT_FITS
+
+USEFUL_CONTEXT = 4096  # a layout that holds less does not fit, unless less was asked for
+PROFILED_UTILIZATION = 0.92  # vLLM's default where it does not size the cache by measuring
+
+# Rounded from published start-up logs. See docs/planner.md.
+RUNTIME_GIB = 0.6
+ACTIVATIONS_GIB, ACTIVATIONS_AT_TOKENS = 1.6, 8192
+COLLECTIVES_GIB = 1.8
+EXPERT_WORKSPACE_GIB = 3.4
+GATHERED_COPIES = 4  # of the other engines' tokens, in an expert layer under DP
+LEAST_OVERHEAD, MOST_OVERHEAD = 0.4, 1.5  # of the typical figure
+# At a utilisation near 1, the CUDA context and vLLM's margin come out of the budget.
+CUDA_RESERVE_GIB = 2
+
+HOST_PROCESS_GIB = 1.3
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes. The cache is that of the stage which holds the fewest requests."""
+
+    total: int
+    budget: int  # what vLLM may use of it
+    weights: int  # of the fullest stage, offloaded ones included
+    offloaded: int
+    overhead: int
+    cache: int
+    token_bytes: int
+    context: int  # that the figures below are for
+    requests: float
+    longest_context: int
+    workload_requests: float  # of USEFUL_CONTEXT tokens
+    shortfall: int  # above 0 where it does not fit
+
+    @property
+    def fits(self) -> bool:
+        return self.shortfall <= 0
+
+    @property
+    def tokens(self) -> int:
+        return int(self.requests * self.context)
+
+    @property
+    def overhead_range(self) -> tuple[float, float]:
+        return self.overhead * LEAST_OVERHEAD, self.overhead * MOST_OVERHEAD
+
+
+@dataclass(frozen=True)
+class _Pool:
+    weights: int
+    free: int  # below 0 where the weights do not fit
+    paging: Paging
+
+    def requests(self, context: int) -> float:
+        usable = max(0, self.free - self.free % self.paging.pool_block_bytes)
+        needed = self.paging.request_bytes(context)
+        return usable / needed if needed else math.inf
+
+    def shortfall(self, context: int) -> int:
+        # One block of the pool is never given out.
+        return self.paging.request_bytes(context) + self.paging.pool_block_bytes - self.free
+
+
+def batch_tokens(case: Case, device: Device) -> int:
+    """vLLM's default for a server, unless the options name one."""
+    if case.options.max_num_batched_tokens:
+        return case.options.max_num_batched_tokens
+    if device.memory_gib >= 160:
+        return 16_384
+    return 8192 if device.memory_gib >= 70 and "a100" not in device.name else 2048
+
+
+def most_context(case: Case) -> int:
+    if case.backend == support.ASCEND:
+        return min(case.model.context, support.ASCEND_MAX_CONTEXT * case.layout.dcp)
+    return case.model.context
+
+
+def estimate_memory(
+    case: Case, device: Device, stages: list[Stage], layers: list[LayerWeights], workers: int
+) -> Memory:
+    """`workers` are all those of a node, which on host share its memory."""
+    total = int(device.memory_gib * GIB) // (workers if case.backend == support.HOST else 1)
+    tokens, offload = batch_tokens(case, device), int(case.options.cpu_offload_gb * GIB)
+    budget, overhead = _budget(case, total), _overhead(case, tokens)
+    room = budget - overhead
+    pools = []
+    for stage in stages:
+        weights = stage_bytes(case, stage, layers)
+        free = _cache_bytes(case, stage, room - max(0, weights - offload), workers)
+        pools.append(_Pool(weights, free, paging(case, stage, tokens)))
+
+    def shortfall(context: int) -> int:
+        return max(pool.shortfall(context) for pool in pools)
+
+    longest = most = most_context(case)
+    if shortfall(most) > 0:
+        longest = bisect.bisect(range(1, most), 0, key=shortfall) if shortfall(1) <= 0 else 0
+    asked = case.options.max_model_len
+    if asked in (None, LONGEST_THAT_FITS):
+        asked = None
+    context = asked or longest or most
+    tightest = min(pools, key=lambda pool: (pool.requests(context), pool.free))
+    fullest = max(pools, key=lambda pool: pool.weights)
+    return Memory(
+        total=total,
+        budget=budget,
+        weights=fullest.weights,
+        offloaded=min(offload, fullest.weights),
+        overhead=overhead,
+        cache=max(0, tightest.free),
+        token_bytes=fullest.paging.token_bytes,
+        context=context,
+        requests=min(tightest.requests(context), total),
+        longest_context=longest,
+        workload_requests=min(pool.requests(min(context, USEFUL_CONTEXT)) for pool in pools),
+        shortfall=shortfall(asked or min(most, USEFUL_CONTEXT)),
+    )
+
+
+def _budget(case: Case, total: int) -> int:
+    utilization = case.options.gpu_memory_utilization
+    if case.backend == support.HOST or case.options.kv_cache_memory_bytes:
+        return total
+    if case.backend == support.CUDA:
+        return min(int(total * (utilization or 1)), total - CUDA_RESERVE_GIB * GIB)
+    return int(total * (utilization or PROFILED_UTILIZATION))
+
+
+def _overhead(case: Case, tokens: int) -> int:
+    if case.backend == support.HOST:
+        return int(HOST_PROCESS_GIB * GIB)
+    has_experts, layout = bool(case.model.experts), case.layout
+    growing = ACTIVATIONS_GIB + EXPERT_WORKSPACE_GIB * has_experts
+    collectives = COLLECTIVES_GIB * (layout.tp > 1 or (has_experts and layout.dp > 1))
+    gathered = has_experts * (layout.dp - 1) * tokens * case.model.hidden * case.dtype_bytes
+    size_gib = RUNTIME_GIB + growing * tokens / ACTIVATIONS_AT_TOKENS + collectives
+    return int(size_gib * GIB) + GATHERED_COPIES * gathered
+
+
+def _cache_bytes(case: Case, stage: Stage, free: int, workers: int) -> int:
+    if asked := case.options.kv_cache_memory_bytes:
+        return asked if asked <= free else free - asked
+    if case.backend == support.HOST:
+        share = int(free * support.HOST_CACHE_SHARE_OF_FREE_MEMORY)
+        return min(free, share, support.HOST_MAX_CACHE_BYTES // workers)
+    if case.backend == support.ASCEND:
+        layers = sum(count for _, count in stage.layers)
+        return min(free, layers * support.ASCEND_MAX_CACHE_ELEMENTS * case.dtype_bytes)
+    return free

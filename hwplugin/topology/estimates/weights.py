@@ -1,0 +1,71 @@
+"""The bytes of weights that one device holds."""
+
+import math
+from dataclasses import dataclass, replace
+
+from hwplugin.topology.case import Case, round_up
+from hwplugin.topology.models.model import Experts, Layer, Split, Stage
+from hwplugin.topology.models.quantisation import Scheme, ceil_div
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    """One device's part of a layer."""
+
+    dense_bytes: int  # what every token passes through
+    dense_parameters: int
+    expert_bytes: int  # of all its routed experts
+    expert_parameters: int  # of one
+
+    @property
+    def bytes(self) -> int:
+        return self.dense_bytes + self.expert_bytes
+
+
+def layer_weights(case: Case, layer: Layer) -> LayerWeights:
+    size = parameters = 0
+    for matrix in layer.matrices:
+        shards, outputs, inputs = case.shards(matrix), matrix.outputs, matrix.inputs
+        if matrix.split is Split.ROW:
+            inputs = ceil_div(inputs, shards)
+        else:
+            outputs = ceil_div(outputs, shards)
+        size += _bytes(case, matrix.scheme, outputs, inputs)
+        parameters += outputs * inputs
+    return LayerWeights(size, parameters, *_experts(case, layer.experts))
+
+
+def _bytes(case: Case, scheme: Scheme | None, outputs: int, inputs: int) -> int:
+    return scheme.size(outputs, inputs) if scheme else outputs * inputs * case.dtype_bytes
+
+
+def _experts(case: Case, experts: Experts | None) -> tuple[int, int]:
+    if not experts:
+        return 0, 0
+    sizes = (case.expert_shard(experts), experts.hidden)
+    width, hidden = map(round_up, sizes, case.expert_alignment(experts))
+    projections, scheme = 1 + experts.is_gated, experts.scheme
+    if scheme and scheme.regroups and scheme.group:
+        scheme = replace(scheme, group=math.gcd(scheme.group, width, hidden))
+    one = _bytes(case, scheme, projections * width, hidden) + _bytes(case, scheme, hidden, width)
+    return one * case.local_experts(experts), (projections + 1) * width * hidden
+
+
+def head_bytes(case: Case) -> int:
+    model = case.model
+    return _bytes(case, model.head_scheme, case.padded_vocab // case.layout.tp, model.hidden)
+
+
+def stage_bytes(case: Case, stage: Stage, layers: list[LayerWeights]) -> int:
+    """`layers` has an entry for each of the model's kinds."""
+    model, options = case.model, case.options
+    size = sum(layers[kind].bytes * count for kind, count in stage.layers)
+    has_embeddings = stage.is_first or model.family.embeds_on_every_stage
+    if has_embeddings or (stage.is_last and options.has_drafts):
+        size += _bytes(case, None, case.padded_vocab // case.layout.tp, model.embedding_width)
+    if stage.is_last and not (model.ties_embeddings and has_embeddings):
+        size += head_bytes(case)
+    if model.tower and stage.is_first and not options.language_model_only:
+        shards = case.layout.tp if case.splits_tower else 1
+        size += model.tower.parameters * case.dtype_bytes // shards
+    return size

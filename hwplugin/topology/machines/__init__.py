@@ -1,0 +1,1 @@
+"""The devices that the planner knows, and how a cluster links them."""

@@ -1,0 +1,96 @@
+"""Gets the output of nvidia-smi or npu-smi, from a file or from the tool, and reads it."""
+
+import contextlib
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+from hwplugin.errors import BadInputError, InstallationError, UnsupportedError
+from hwplugin.topology.files import read_bytes
+from hwplugin.topology.machines.fabric import Fabric
+from hwplugin.topology.machines.smi_tables import read_link_matrix, read_npu_table
+
+TOOL_OUTPUT = (
+    "a file with the output of `nvidia-smi topo -m`, `npu-smi info -t topo` or `npu-smi info`"
+)
+TOOL_SECONDS = 30
+STDIN = Path("/dev/stdin")
+# Each tool's arguments: the first set must work, and the others add to it where they do.
+TOOLS = (
+    ("nvidia-smi", (("topo", "-m"),)),
+    ("npu-smi", (("info",), ("info", "-t", "topo"))),
+)
+# A paste often loses the escape character and keeps the rest of the code.
+_TERMINAL_CODE = re.compile(r"(?:\x1b|\^\[|\ufffd)?\[[\d;]*m")
+_QUOTING = re.compile(r"^[ \t>#]+|`+", re.MULTILINE)
+
+
+def read_fabric(path: Path) -> Fabric:
+    """A path of - stands for stdin."""
+    path = STDIN if str(path) == "-" else path
+    text = read_bytes(path, TOOL_OUTPUT).decode("utf-8-sig", errors="replace")
+    return parse_fabric(text, source=path)
+
+
+def parse_fabric(text: str, source: object) -> Fabric:
+    lines = _QUOTING.sub(" ", _TERMINAL_CODE.sub("", text)).splitlines()
+    try:
+        links, cards = read_link_matrix(lines), read_npu_table(lines)
+    except ValueError as error:
+        remedy = "Paste one machine's output, whole and with its lines unbroken."
+        raise BadInputError(f"In {source}, {error}.", remedy) from None
+    if links and cards:
+        return _combine(links, cards)
+    if found := links or cards:
+        return found
+    raise BadInputError(
+        f"{source} holds no table of devices in UTF-8 text.", f"Name {TOOL_OUTPUT}."
+    )
+
+
+def _combine(links: Fabric, cards: Fabric) -> Fabric:
+    warnings = links.warnings + cards.warnings
+    if (links.vendor, len(links.devices)) == (cards.vendor, len(cards.devices)):
+        return replace(links, chip=cards.chip, memory_mib=cards.memory_mib, warnings=warnings)
+    mismatch = (
+        f"The link matrix has {len(links.devices)} {links.vendor} devices, and `npu-smi info` "
+        f"lists {len(cards.devices)}. Only the matrix was used."
+    )
+    return replace(links, warnings=(*links.warnings, mismatch))
+
+
+def live_fabric() -> Fabric:
+    for tool, (required, *optional) in TOOLS:
+        if shutil.which(tool):
+            outputs = [_run(tool, required)]
+            for arguments in optional:
+                with contextlib.suppress(InstallationError):  # not every NPU has a link matrix
+                    outputs.append(_run(tool, arguments))
+            return parse_fabric("\n".join(outputs), source=f"the output of {tool}")
+    raise UnsupportedError(
+        "This machine shows no accelerator: neither nvidia-smi nor npu-smi is on PATH.",
+        f"To read another machine, name {TOOL_OUTPUT}.",
+    )
+
+
+def _run(tool: str, arguments: tuple[str, ...]) -> str:
+    command = [tool, *arguments]
+    try:
+        result = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=TOOL_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        fault = f"no answer in {TOOL_SECONDS} seconds"
+    except OSError as error:
+        fault = str(error.strerror)
+    else:
+        if result.returncode == 0:
+            return result.stdout
+        said = (result.stderr + result.stdout).strip().partition("\n")[0]
+        fault = said.rstrip(".") or f"exit status {result.returncode}"
+    raise InstallationError(
+        f"`{' '.join(command)}` failed: {fault}.",
+        "Repair the driver, or name a file with that command's output.",
+    )

@@ -1,0 +1,172 @@
+"""Turns a transformers config into the planner's model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from hwplugin.topology.models import feed_forward, mixers
+from hwplugin.topology.models.config import TEXT_CONFIGS, Section, wrong_value
+from hwplugin.topology.models.families import FAMILIES, UNKNOWN, Family
+from hwplugin.topology.models.model import CacheKind, Layer, Matrix, Model, Tower
+from hwplugin.topology.models.quantisation import (
+    OUTPUT_HEAD,
+    Quantisation,
+    Scheme,
+    read_quantisation,
+)
+
+MAX_LAYERS = 1024
+MAX_ROPE_FACTOR = 1024
+CONTEXT_OF_A_SILENT_CONFIG = 2048
+# With the others, vLLM multiplies the context by the scaling factor.
+ROPE_TYPES_OF_STATED_LENGTH = ("su", "longrope", "llama3", "yarn", "deepseek_yarn")
+_PREFIXES = ("model.", "backbone.")
+_NESTED_PREFIXES = ("model.language_model.", "language_model.model.")
+_MLP_NAMES = ("block_sparse_moe", "feed_forward", "moe")
+_BLOCK_LETTERS = (("mamba", "M"), ("linear", "M"), ("attention", "*"), ("mlp", "-"), ("moe", "E"))
+
+
+def read_model(config: Mapping[str, Any]) -> Model:
+    top = Section(config)
+    architecture = next(iter(top.items(str, "architectures")), "an unnamed architecture")
+    family = FAMILIES.get(architecture, UNKNOWN)
+    nested = top.section(*TEXT_CONFIGS)
+    stated = {key: value for key, value in (nested.values or config).items() if value is not None}
+    text = Section({**family.defaults, **stated})
+    if pattern := _block_pattern(text):
+        text = Section({**text.values, "num_hidden_layers": len(pattern)})
+    hidden, depth = text.size("hidden_size"), text.size("num_hidden_layers")
+    drafts = text.size("num_nextn_predict_layers", "mtp_num_hidden_layers", default=0)
+    if depth + drafts > MAX_LAYERS:
+        raise wrong_value("num_hidden_layers", depth + drafts, f"at most {MAX_LAYERS}")
+
+    holder = top if "quantization_config" in top else text
+    quantisation = read_quantisation(
+        holder.section("quantization_config"),
+        has_fp4_experts="o_groups" in text and text.get("fp4", "expert_dtype") == "fp4",
+    )
+    prefixes = _PREFIXES + _NESTED_PREFIXES * bool(nested.values)
+    shapes = [_read_layer(text, family, pattern, index) for index in range(depth)]
+    shapes += [_draft_layer(shapes, hidden)] * drafts
+    kinds: dict[Layer, int] = {}
+    layers = [
+        kinds.setdefault(_quantised(layer, quantisation, prefixes, family, index), len(kinds))
+        for index, layer in enumerate(shapes)
+    ]
+    return Model(
+        architecture=architecture,
+        family=family,
+        hidden=hidden,
+        heads=text.size("num_attention_heads"),
+        vocab=text.size("vocab_size"),
+        context=_context(text),
+        dtype=text.get(top.get("bfloat16", "dtype", "torch_dtype"), "dtype", "torch_dtype"),
+        ties_embeddings=text.get(top.get(False, "tie_word_embeddings"), "tie_word_embeddings"),
+        head_scheme=quantisation.scheme([OUTPUT_HEAD]),
+        embedding_width=hidden + depth * text.size("hidden_size_per_layer_input", default=0),
+        kinds=tuple(kinds),
+        layers=tuple(layers[:depth]),
+        draft_layers=tuple(layers[depth:]),
+        tower=_read_tower(top.section("vision_config"), hidden),
+        quantisation=quantisation.method,
+        has_fp8_cache=quantisation.has_fp8_cache,
+        is_mla="kv_lora_rank" in text or "o_groups" in text,
+        is_sparse="index_topk" in text,
+        has_chunked_attention="attention_chunk_size" in text,
+        doubts=_doubts(architecture, quantisation),
+    )
+
+
+def _doubts(architecture: str, quantisation: Quantisation) -> tuple[str, ...]:
+    doubts = []
+    if architecture not in FAMILIES:
+        doubts.append(f"The planner does not know {architecture}")
+    if quantisation.method and not quantisation.schemes:
+        doubts.append(f"The planner counts this {quantisation.method} checkpoint as unquantised")
+    return tuple(doubts)
+
+
+def _block_pattern(text: Section) -> str:
+    """Nemotron-H's layers each have one half, named by a letter."""
+    if "mamba_num_heads" not in text:
+        return ""
+    return text.get("", "hybrid_override_pattern") or "".join(
+        next((letter for word, letter in _BLOCK_LETTERS if word in name), "?")
+        for name in text.items(str, "layers_block_type")
+    )
+
+
+def _read_layer(text: Section, family: Family, pattern: str, index: int) -> Layer:
+    norms = Layer((Matrix("norms", 2, text.size("hidden_size"), is_quantisable=False),))
+    match pattern[index : index + 1]:
+        case "":
+            mixer = mixers.read_mixer(text, family, index)
+            return mixer + feed_forward.read_feed_forward(text, family, index) + norms
+        case "M":
+            return mixers.mamba(text)
+        case "*":
+            return mixers.grouped_attention(text, family, index, is_sliding=False)
+        case "-":
+            return feed_forward.mlp(text, family.mlp, text.size("intermediate_size"))
+        case "E":
+            return feed_forward.moe(text, family)
+    raise wrong_value("hybrid_override_pattern", pattern, "made of M, *, - and E")
+
+
+def _draft_layer(layers: list[Layer], hidden: int) -> Layer:
+    """An MTP layer is taken to be like the fullest of the last attention layers."""
+    attending = [
+        layer for layer in layers if any(c.kind is not CacheKind.STATE for c in layer.caches)
+    ]
+    like = max(
+        reversed(attending or layers), key=lambda layer: (bool(layer.experts), len(layer.caches))
+    )
+    return like + Layer((Matrix("eh_proj", hidden, 2 * hidden, is_quantisable=False),))
+
+
+def _quantised(
+    layer: Layer, quantisation: Quantisation, prefixes: tuple[str, ...], family: Family, index: int
+) -> Layer:
+    def scheme(name: str) -> Scheme | None:
+        others = _MLP_NAMES if family is UNKNOWN else ()
+        names = {name, *(name.replace("mlp", other, 1) for other in others)}
+        spellings = [f"{prefix}layers.{index}.{one}" for prefix in prefixes for one in names]
+        return quantisation.scheme(spellings)
+
+    if not quantisation.schemes:
+        return layer
+    matrices = tuple(
+        replace(matrix, scheme=scheme(matrix.name)) if matrix.is_quantisable else matrix
+        for matrix in layer.matrices
+    )
+    experts = layer.experts and replace(layer.experts, scheme=scheme(layer.experts.name))
+    return replace(layer, matrices=matrices, experts=experts)
+
+
+def _context(text: Section) -> int:
+    keys = ("max_position_embeddings", "model_max_length", "seq_length", "max_seq_len")
+    context = text.size(*keys, default=CONTEXT_OF_A_SILENT_CONFIG)
+    rope = text.section("rope_scaling", "rope_parameters")
+    factor = rope.values.get("factor")
+    if (
+        isinstance(factor, int | float)
+        and 1 <= factor <= MAX_ROPE_FACTOR
+        and rope.get("", "rope_type", "type") not in ROPE_TYPES_OF_STATED_LENGTH
+        and "gemma3" not in text.get("", "model_type")
+    ):
+        return int(context * factor)
+    return context
+
+
+def _read_tower(vision: Section, text_hidden: int) -> Tower | None:
+    hidden = vision.size("vt_hidden_size", "embed_dim", "hidden_size", default=0)
+    depth = vision.size("vt_num_hidden_layers", "depth", "num_hidden_layers", default=0)
+    if not (hidden and depth):
+        return None
+    heads = vision.size("vt_num_attention_heads", "num_heads", "num_attention_heads", default=1)
+    width = vision.size("vt_intermediate_size", "intermediate_size", default=4 * hidden)
+    is_gated = "hidden_activation" in vision or vision.get("", "hidden_act") == "silu"
+    block = hidden * (4 * vision.size("qkv_hidden_size", default=hidden) + (2 + is_gated) * width)
+    merged = 4 * hidden  # two by two patches
+    mergers = 1 + len(vision.items(int, "deepstack_visual_indexes"))
+    return Tower(depth * block + mergers * merged * (merged + text_hidden), heads, width)

@@ -1,0 +1,145 @@
+"""The options of `vllm serve`, beside the layout, that change what works or fits."""
+
+import argparse
+import contextlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from hwplugin.errors import BadInputError
+from hwplugin.topology.serving.layout import MAX_DEVICES
+
+LONGEST_THAT_FITS = -1  # vLLM's `--max-model-len auto`
+FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla")
+PLAIN_CACHES = ("auto", "float16", "bfloat16")
+# What vLLM's sparse backend for that card takes, and stores as the last of them.
+PACKED_ON_SM120 = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla")
+SPARSE_NVFP4_CACHE = "nvfp4_ds_mla"
+# Counted at a byte a value.
+ROUGH_CACHES = (
+    *("fp8_inc", "nvfp4", "nvfp4_4over6", "mxfp4_mla", "ultraquant_4bit"),
+    *(f"{kind}_per_token_head" for kind in ("int4", "int8", "fp8")),
+    *(f"turboquant_{kind}" for kind in ("k8v4", "4bit_nc", "k3v4_nc", "3bit_nc")),
+    *(f"octave_{kind}" for kind in ("k3v4", "k3v3", "k3v3_compact")),
+)
+MAX_AMOUNT = 1_000_000
+_DTYPES = ("auto", "half", "float16", "bfloat16", "float", "float32")
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)([kmgKMG]?)")
+
+
+@dataclass(frozen=True)
+class Options:
+    dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
+    max_model_len: int | None = None
+    gpu_memory_utilization: float | None = None
+    cpu_offload_gb: float = 0
+    language_model_only: bool = False
+    mm_encoder_tp_mode: str = "weights"
+    max_num_batched_tokens: int | None = None
+    block_size: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    speculative_config: str = ""  # the method, such as mtp
+    eplb_config: int = 0  # the redundant experts
+    quantization: str = ""
+    revision: str | None = None
+    hf_overrides: Mapping[str, Any] = field(default_factory=dict)
+    flags: frozenset[str] = frozenset()  # the names of all that were given
+
+    @property
+    def has_drafts(self) -> bool:
+        return "mtp" in self.speculative_config
+
+    def doubts(self) -> list[str]:
+        """What the figures leave out."""
+        doubts = []
+        if self.speculative_config and not (self.has_drafts or "gram" in self.speculative_config):
+            doubts.append("The planner does not count a draft model")
+        if self.kv_cache_dtype in ROUGH_CACHES:
+            doubts.append(f"The planner counts a byte for each value of {self.kv_cache_dtype}")
+        if "--enable-lora" in self.flags:
+            doubts.append("The planner does not count LoRA adapters")
+        return doubts
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInputError(f"Bad {message}.", "Correct it, or leave it out.")
+
+
+def read_options(words: Sequence[str]) -> Options:
+    """Words that the planner has no use for are left to vLLM."""
+    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--dtype", choices=_DTYPES)
+    parser.add_argument(
+        "--kv-cache-dtype", choices=(*PLAIN_CACHES, *FP8_CACHES, SPARSE_NVFP4_CACHE, *ROUGH_CACHES)
+    )
+    parser.add_argument("--max-model-len", type=_context)
+    parser.add_argument("--gpu-memory-utilization", "--device-memory-utilization", type=_share)
+    parser.add_argument("--cpu-offload-gb", type=_amount)
+    parser.add_argument("--language-model-only", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--mm-encoder-tp-mode", choices=("weights", "data"))
+    for flag in ("--max-num-batched-tokens", "--block-size", "--kv-cache-memory-bytes"):
+        parser.add_argument(flag, type=_size)
+    parser.add_argument("--speculative-config", "-sc", type=_method)
+    parser.add_argument("--speculative-config.method", "--spec-method", dest="speculative_config")
+    parser.add_argument("--eplb-config", type=_redundant_experts)
+    parser.add_argument("--eplb-config.num-redundant-experts", dest="eplb_config", type=_size)
+    parser.add_argument("--quantization", "-q")
+    parser.add_argument("--revision")
+    parser.add_argument("--hf-overrides", type=_json_object)
+    words = [_dashed(word) for word in words]
+    flags = frozenset(re.split("[=.]", word)[0] for word in words if word.startswith("--"))
+    return Options(**vars(parser.parse_known_args(words)[0]), flags=flags)
+
+
+def _dashed(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _size(text: str) -> int:
+    """As vLLM reads it: 1k is 1000, and 1K is 1024."""
+    if match := _SIZE.fullmatch(text.strip()):
+        number, suffix = match.groups()
+        unit = (1024 if suffix.isupper() else 1000) ** ("kmg".find(suffix.lower() or " ") + 1)
+        if (suffix.islower() or number.isdecimal()) and float(number) * unit >= 1:
+            return int(float(number) * unit)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 32k or 32K")
+
+
+def _context(text: str) -> int:
+    return LONGEST_THAT_FITS if text.lower() in ("auto", "-1") else _size(text)
+
+
+def _amount(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= MAX_AMOUNT:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to {MAX_AMOUNT}")
+
+
+def _share(text: str) -> float:
+    if not 0 < _amount(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not above 0 and at most 1")
+    return float(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(content := json.loads(text), dict):
+            return content
+    raise argparse.ArgumentTypeError("it is not a JSON object")
+
+
+def _method(text: str) -> str:
+    return str(_json_object(text).get("method", "draft_model"))
+
+
+def _redundant_experts(text: str) -> int:
+    count = _json_object(text).get("num_redundant_experts") or 0
+    if type(count) is not int or not 0 <= count <= MAX_DEVICES:
+        raise argparse.ArgumentTypeError("its num_redundant_experts is not a count")
+    return count

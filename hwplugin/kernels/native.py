@@ -1,6 +1,7 @@
 """Builds the libraries in csrc/ on first use, and keeps them by the hash of what went in."""
 
 import ctypes
+import errno
 import hashlib
 import os
 import platform
@@ -22,6 +23,8 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 BUILD_SECONDS = 300
 _X86_FLAGS = ("-mprefer-vector-width=512",)
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_NO_ROOM_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 
 
 @dataclass(frozen=True)
@@ -79,18 +82,17 @@ def build(compiler: Compiler, source: str, flags: Sequence[str] = ()) -> Path:
     for path in (SOURCES / source, *sorted(SOURCES.glob("*.h"))):
         key.update(path.read_bytes())
     library = cache_folder() / f"{Path(source).stem}-{key.hexdigest()[:16]}.so"
-    if library.exists():
+    if _is_intact(library):
         return library
     library.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(library.with_suffix(".lock"), timeout=2 * BUILD_SECONDS):
-        if not library.exists():
+        if not _is_intact(library):
             # A build that is cut short must not be found under the final name. Each has a name of
             # its own, since a killed process's compiler goes on writing without the lock.
             unfinished = library.with_suffix(f".{uuid.uuid4().hex}.partial")
             try:
                 _run([*command, "-o", str(unfinished)], source, compiler)
-                with unfinished.open("rb") as file:
-                    os.fsync(file.fileno())
+                _append_checksum(unfinished)
                 unfinished.replace(library)
             finally:
                 for leftover in library.parent.glob(f"{library.stem}.*.partial"):
@@ -108,12 +110,45 @@ def load(compiler: Compiler, source: str, flags: Sequence[str] = ()) -> ctypes.C
         ) from None
 
 
+def _append_checksum(library: Path) -> None:
+    """The loader ignores what follows a library, and one file can be replaced in one step."""
+    with library.open("r+b") as file:
+        file.write(hashlib.sha256(file.read()).digest())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _is_intact(library: Path) -> bool:
+    """Loading a truncated library raises nothing: it kills the process with SIGBUS."""
+    try:
+        content = library.read_bytes()
+    except FileNotFoundError:
+        return False
+    return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
+
+
 def _run(command: Sequence[str], source: str, compiler: Compiler) -> str:
     try:
         return subprocess.run(
-            command, check=True, capture_output=True, text=True, timeout=BUILD_SECONDS
+            command,
+            check=True,
+            capture_output=True,
+            text=True,
+            timeout=BUILD_SECONDS,
+            env=envs.for_child(LC_ALL="C"),  # so that _remedy can read its messages
         ).stdout
     except (OSError, subprocess.SubprocessError) as error:
         printed = error.stderr.strip() if isinstance(error, subprocess.CalledProcessError) else ""
-        cause = printed or error
-        raise UnsupportedError(f"{source} could not be built: {cause}.", compiler.remedy) from None
+        cause = printed or str(error)
+        raise UnsupportedError(
+            f"{source} could not be built: {cause}.", _remedy(cause, compiler)
+        ) from None
+
+
+def _remedy(cause: str, compiler: Compiler) -> str:
+    if not any(os.strerror(code) in cause for code in _NO_ROOM_ERRORS):
+        return compiler.remedy
+    return (
+        f"Make room in {cache_folder()} and in the folder for temporary files, or set "
+        "HWPLUGIN_CACHE_DIR and TMPDIR to folders that have some."
+    )

@@ -152,8 +152,31 @@ def test_a_cache_that_cannot_be_written_is_a_clear_error(cc, monkeypatch, folder
         cc.answer()
 
 
-def test_a_damaged_library_names_the_folder_to_empty(cc, tmp_path):
-    native.build(cc.compiler, "answer.c", FLAGS).write_text("damaged")
+DAMAGES = {
+    "truncated": lambda content: content[:8192],
+    "emptied": lambda content: b"",
+    "zeroed in the middle": lambda content: content[:4096] + bytes(4096) + content[8192:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_library_is_built_again(cc, damage):
+    library = native.build(cc.compiler, "answer.c", FLAGS)
+    library.write_bytes(DAMAGES[damage](library.read_bytes()))
+    # In a process of its own, since loading such a file ends in a signal.
+    assert run_ranks(1, lambda rank, gather: cc.answer()) == [42]
+    assert (cc.answer(), cc.builds) == (42, 2)
+
+
+def test_a_full_disk_is_not_blamed_on_the_compiler(cc, tmp_path):
+    cc.instead("cat version > /dev/full")
+    with pytest.raises(UnsupportedError, match="No space left on device") as refusal:
+        cc.answer()
+    assert refusal.value.remedy.startswith(f"Make room in {tmp_path / 'cache'}")
+
+
+def test_a_library_that_cannot_be_loaded_names_the_folder_to_empty(cc, tmp_path):
+    cc.instead('echo not a library > "$output"')
     with pytest.raises(UnsupportedError, match=f"Empty {tmp_path / 'cache'}"):
         cc.answer()
 

@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+from typing import Annotated
 
 import typer
 
@@ -16,11 +17,33 @@ COMMANDS = (
 BENCHMARKS = ("dcp", "mla", "plan", "serve")
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from hwplugin.diagnostics.installation.release import describe_release
+
+        print(describe_release())
+        raise typer.Exit
+
+
+def _common_options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version",
+            callback=_print_version,
+            is_eager=True,
+            help="Show the version, and the commit where it is known.",
+        ),
+    ] = False,
+) -> None:
+    """Having this callback also keeps a lone command a subcommand."""
+
+
 def build_app(wanted: str | None = None) -> typer.Typer:
     """With only the `wanted` command, if that is one, since importing them all is slow."""
     app = typer.Typer(
         help="Plan, launch, inspect and measure deployments of vLLM.",
-        callback=lambda: None,  # keeps a lone command a subcommand
+        callback=_common_options,
         no_args_is_help=True,
         add_completion=False,
         # A traceback with local variables could show a secret.

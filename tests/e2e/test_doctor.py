@@ -45,8 +45,9 @@ def failures(faults):
     return {name for name, text in faults.items() if text.startswith("failed")}
 
 
-def test_a_sound_installation_passes_and_shows_no_secret():
+def test_a_sound_installation_passes_and_shows_no_secret(tmp_path):
     faults, output = doctor(
+        *("--report", tmp_path / "report.md"),
         HWPLUGIN_BACKEND="host",
         HF_TOKEN="hf_very_secret",
         MY_API_KEY="hunter2hunter2",
@@ -58,6 +59,10 @@ def test_a_sound_installation_passes_and_shows_no_secret():
     assert "Every target is where it should be" in output
     assert "Did you mean HWPLUGIN_BACKEND?" in faults["settings"]
     assert "VLLM_HOST_IP is <address>" in faults["network"]
+    report = (tmp_path / "report.md").read_text()
+    assert "\nHF_TOKEN=********\n" in report
+    assert "Every target is where it should be" in report
+    output += report
     for private in ("very_secret", "hunter2", "me:pw", "192.0.2.7", f"{Path.home()}/"):
         assert private not in output
     assert socket.gethostname() == "localhost" or f"@{socket.gethostname()}" not in output

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from hwplugin.diagnostics.installation.release import describe_release
 from hwplugin.patch import platform, sparse, worker
 from tests.environment import child_environment
 
@@ -14,6 +15,11 @@ def hwplugin(*arguments, **settings):
     return subprocess.run(
         command, env=child_environment(**settings), capture_output=True, text=True
     )
+
+
+def test_version_prints_one_line():
+    result = hwplugin("--version")
+    assert (result.returncode, result.stdout) == (0, f"{describe_release()}\n")
 
 
 def test_env_gives_values_and_their_sources():
@@ -59,6 +65,7 @@ def test_patches_lists_every_record():
     "arguments",
     [
         ("nonsense",),
+        ("doctor", "--report", "/no/such/folder/report.md"),
         ("bench", "serve", "--dtype", "int3"),
         ("bench", "serve", "/no/such/model"),
         ("bench", "dcp", "--heads", "7"),

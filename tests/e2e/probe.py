@@ -19,6 +19,8 @@ from tests.e2e.kernel_probe import KernelProbe
 from tests.e2e.npu_probe import NpuProbe
 
 SCALE_FAULT = 0.8
+HOLES = 4096
+HOLE_BYTES = 32 << 10
 
 
 class Probe(DcpProbe, KernelProbe, NpuProbe):
@@ -64,6 +66,11 @@ class Probe(DcpProbe, KernelProbe, NpuProbe):
         if self.device.type == "cpu":
             return psutil.virtual_memory().available
         return torch.accelerator.get_memory_info()[0]
+
+    def fragment_heap(self):
+        """Leaves 128 MiB of holes that malloc does not return by itself, and names the process."""
+        self._blocks = [b"x" * HOLE_BYTES for _ in range(2 * HOLES)][::2]
+        return psutil.Process().pid
 
     def _query_weights(self):
         for name, module in self.get_model().named_modules():

@@ -1,6 +1,7 @@
 """How much of the machine's cores and memory a host worker takes."""
 
 import ctypes
+import threading
 
 import psutil
 import torch
@@ -16,6 +17,8 @@ from hwplugin.topology.support import HOST_CACHE_SHARE_OF_FREE_MEMORY, HOST_MAX_
 LARGEST_REUSED_BYTES = 32 * MiB_bytes  # the most that glibc allows
 MAX_IDLE_HEAP_BYTES = 256 * MiB_bytes
 MAX_CACHED_KERNELS = 128
+# Longer than a client takes to send its next request, which would have to fault the pages in again.
+IDLE_SECONDS = 2.0
 # Parameters of mallopt, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -26,6 +29,30 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, LARGEST_REUSED_BYTES)
     libc.mallopt(_M_TRIM_THRESHOLD, MAX_IDLE_HEAP_BYTES)
+
+
+def release_freed_memory() -> None:
+    """malloc by itself returns only the top of its heap, and mixed traffic leaves holes below."""
+    ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
+
+class IdleRelease:
+    """Gives freed memory back once a worker has had no request for a while, outside any step."""
+
+    def __init__(self, seconds: float = IDLE_SECONDS) -> None:
+        self._seconds = seconds
+        self._timer: threading.Timer | None = None
+
+    def after_step(self, is_idle: bool) -> None:
+        if is_idle and self._timer is None:
+            self._timer = threading.Timer(self._seconds, release_freed_memory)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def before_step(self, has_tokens: bool) -> None:
+        if has_tokens and self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
 
 
 def limit_cached_kernels() -> None:
@@ -51,16 +78,29 @@ def compute_threads(workers: int) -> int:
     return envs.HOST_THREADS.get() or max(1, min(torch.get_num_threads(), cores // workers))
 
 
+def refuse_cache_beyond_memory(vllm_config: VllmConfig) -> None:
+    """For any process. It counts all memory, since the config is checked again once it is used."""
+    requested = vllm_config.cache_config.kv_cache_memory_bytes
+    # Ray's workers may be on other machines.
+    if requested is not None and not vllm_config.parallel_config.use_ray:
+        total = psutil.virtual_memory().total
+        _require_room(requested, workers_on_this_machine(vllm_config), total, "is installed")
+
+
 def cache_bytes(requested: int | None, workers: int) -> int:
     """One worker's KV cache. By default, all of a machine's workers share one modest budget."""
     free = get_available_memory()
     if requested is None:
         budget = min(HOST_MAX_CACHE_BYTES, int(free * HOST_CACHE_SHARE_OF_FREE_MEMORY))
         return budget // workers
-    if requested * workers > free:
+    _require_room(requested, workers, free, "is free")
+    return requested
+
+
+def _require_room(requested: int, workers: int, room: int, state: str) -> None:
+    if requested * workers > room:
         raise BadInputError(
             f"--kv-cache-memory-bytes asks for {requested / GiB_bytes:.1f} GiB in each of "
-            f"{workers} worker(s), but {free / GiB_bytes:.1f} GiB of memory is free.",
+            f"{workers} worker(s), but {room / GiB_bytes:.1f} GiB of memory {state}.",
             "Lower it, or leave it out.",
         )
-    return requested

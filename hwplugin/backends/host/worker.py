@@ -6,6 +6,8 @@ from vllm.platforms.interface import get_assigned_physical_gpu_ids, set_assigned
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.mem_utils import format_gib
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -20,6 +22,7 @@ logger = init_logger(f"vllm.{__name__}")
 class HostWorker(PortableWorker):
     def init_device(self) -> None:
         resources.limit_cached_kernels()
+        self._idle_release = resources.IdleRelease()
         self._local_workers = resources.workers_on_this_machine(self.vllm_config)
         self._threads = resources.compute_threads(self._local_workers)
         if self.parallel_config.nnodes > 1 and get_assigned_physical_gpu_ids() is None:
@@ -51,3 +54,12 @@ class HostWorker(PortableWorker):
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def execute_model(
+        self, scheduler_output: SchedulerOutput
+    ) -> ModelRunnerOutput | AsyncModelRunnerOutput | None:
+        self._idle_release.before_step(has_tokens=scheduler_output.total_num_scheduled_tokens > 0)
+        output = super().execute_model(scheduler_output)
+        # The scheduler sends one more step, without tokens, to remove the last request.
+        self._idle_release.after_step(is_idle=self.model_runner.req_states.num_reqs == 0)
+        return output

@@ -56,9 +56,11 @@ resources.limit_cached_kernels()
 torch.set_num_threads(1)
 weight = torch.ops.mkldnn._reorder_linear_weight(torch.ones(384, 128), 32)
 for batch_sizes in (range(1, 200), range(200, 700)):
+    resources.release_freed_memory()
     before = psutil.Process().memory_info().rss
     for rows in batch_sizes:
         torch.ops.mkldnn._linear_pointwise(torch.ones(rows, 128), weight, None, "none", [], "")
+resources.release_freed_memory()
 print((psutil.Process().memory_info().rss - before) >> 20)
 """
 

@@ -1,5 +1,9 @@
 """The host backend's share of the machine, and what it refuses."""
 
+import ctypes
+import time
+
+import psutil
 import pytest
 import torch
 from vllm.exceptions import VLLMValidationError
@@ -12,6 +16,8 @@ from hwplugin.portable import limits
 from hwplugin.portable.attn.gqa import TorchAttentionImpl
 
 GIB = 1 << 30
+MIB = 1 << 20
+BLOCK_BYTES = 32 << 10  # too small for malloc to map by itself
 
 
 @pytest.mark.parametrize(
@@ -26,6 +32,37 @@ def test_cache_size(monkeypatch, free, requested, workers, expected):
 def test_a_cache_beyond_the_free_memory_is_refused():
     with pytest.raises(BadInputError, match=r"--kv-cache-memory-bytes asks for 1048576\.0 GiB"):
         resources.cache_bytes(1 << 50, workers=1)
+
+
+@pytest.fixture
+def released_mib():
+    """Leaves 128 MiB of holes in the heap, and tells how much the process has shrunk since."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    blocks = [ctypes.c_void_p(libc.malloc(BLOCK_BYTES)) for _ in range(256 * MIB // BLOCK_BYTES)]
+    for block in blocks:
+        ctypes.memset(block, 1, BLOCK_BYTES)
+    for block in blocks[::2]:
+        libc.free(block)
+    before = psutil.Process().memory_info().rss
+    yield lambda: (before - psutil.Process().memory_info().rss) // MIB
+    for block in blocks[1::2]:
+        libc.free(block)
+
+
+def test_freed_memory_goes_back_only_after_a_pause(released_mib):
+    release = resources.IdleRelease(seconds=0.2)
+    release.after_step(is_idle=True)
+    release.before_step(has_tokens=True)
+    release.after_step(is_idle=False)
+    time.sleep(0.4)
+    assert released_mib() < 32
+    release.after_step(is_idle=True)
+    release.before_step(has_tokens=False)
+    deadline = time.monotonic() + 10
+    while released_mib() < 96:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_every_worker_gets_a_thread(monkeypatch):

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -17,7 +18,11 @@ from tests.e2e.engine import SMOLLM2
 
 BF16_MEAN_TOLERANCE = 0.12
 VOCAB_SIZE = 49152
+END = 2
+ONE = 33
+THE = 1195
 INT64_MAX = 2**63 - 1
+CONSTRAINTS = {"allowed_token_ids", "bad_words", "min_tokens", "structured_outputs"}
 COMPLETIONS = "/v1/completions"
 QUESTION = "What is the capital of France?"
 
@@ -53,6 +58,19 @@ def test_host_packs_its_weights_and_takes_a_modest_cache(engine):
     assert worker["attention"] == ["HWPLUGIN_HOST_ATTN"]
     assert worker["packed_weights"] == (30 * 4 + 1) * torch.ops.mkldnn._is_mkldnn_bf16_supported()
     assert 0 < worker["cache_bytes"] <= 4 << 30
+
+
+@pytest.mark.host_only
+def test_an_idle_host_worker_gives_freed_memory_back(engine):
+    assert_still_serves(engine)  # so that no earlier pause ends between the next two lines
+    [pid] = engine.ask_workers("fragment_heap")
+    worker = psutil.Process(pid)
+    before = worker.memory_info().rss
+    assert_still_serves(engine)
+    deadline = time.monotonic() + 30
+    while worker.memory_info().rss > before - (64 << 20):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def test_the_log_gives_each_choice_and_warning_once(engine, target):
@@ -91,6 +109,9 @@ def test_bfloat16_is_close_to_float32(engine):
         {"max_tokens": 10**9},
         {"n": 0},
         {"logprobs": 10**6},
+        {"top_k": 2**70},
+        {"repetition_detection": {"max_pattern_size": 2**70, "min_count": 2}},
+        {"stop": ["\ud800"]},
         {"seed": INT64_MAX + 1},
         {"seed": INT64_MAX, "n": 2, "temperature": 1},
         {"bad_words": [""]},
@@ -118,7 +139,10 @@ def test_a_bad_option_is_refused(engine, options):
         {"top_p": 1e-30, "min_p": 1, "temperature": 2},
         {"repetition_penalty": 1e-300, "temperature": 1},
         {"repetition_penalty": 1e300, "temperature": 1},
-        {"allowed_token_ids": [2], "min_tokens": 3, "temperature": 1},
+        {"allowed_token_ids": [END, THE], "min_tokens": 3, "temperature": 1},
+        {"allowed_token_ids": [THE, THE + 1], "bad_words": ["the"]},
+        {"allowed_token_ids": [THE], "bad_words": ["thethe"], "max_tokens": 1},
+        {"structured_outputs": {"choice": ["1"]}, "allowed_token_ids": [ONE, END], "min_tokens": 3},
         {"prompt": [0], "prompt_logprobs": 20, "logprobs": 20, "echo": True},
         {"max_tokens": 0, "echo": True, "logprobs": 0},
         {"use_beam_search": True, "n": 2},
@@ -127,6 +151,33 @@ def test_a_bad_option_is_refused(engine, options):
 )
 def test_an_extreme_option_is_served(engine, options):
     assert status_of(engine, **options) == HTTPStatus.OK
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bad_words": ["the"], "allowed_token_ids": [THE]},
+        {"max_tokens": 1, "bad_words": ["the"], "allowed_token_ids": [THE]},
+        {"n": 2, "temperature": 1, "logprobs": 1, "bad_words": ["the"], "allowed_token_ids": [THE]},
+        {"bad_words": ["thethe"], "allowed_token_ids": [THE]},
+        {"min_tokens": 3, "allowed_token_ids": [END], "temperature": 1},
+        {"structured_outputs": {"grammar": "root ::= root"}},
+        {"structured_outputs": {"regex": r"a[^\s\S]"}},
+        {"structured_outputs": {"regex": "[0-9]+"}, "allowed_token_ids": [THE]},
+        {"structured_outputs": {"choice": ["1"]}, "bad_words": ["1"]},
+    ],
+    ids=lambda options: str(options)[:40],
+)
+def test_options_that_leave_no_token_end_the_request(engine, options):
+    body = {"prompt": "Hello there", "max_tokens": 3, **options}
+    status, reply = engine.server.request(COMPLETIONS, json.dumps(body).encode())
+    assert status == HTTPStatus.BAD_REQUEST, reply
+    message = json.loads(reply)["error"]["message"]
+    assert message.startswith("No token can come next")
+    assert all(option in message for option in options.keys() & CONSTRAINTS)
+    _, events = engine.server.request(COMPLETIONS, json.dumps(body | {"stream": True}).encode())
+    assert message in events.decode()
+    wait_for_running_requests(engine, 0)
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff\xfe\x00", b'{"prompt": {"a": 1}}'])

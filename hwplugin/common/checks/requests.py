@@ -1,7 +1,8 @@
-"""Request limits that vLLM only checks inside the worker, where breaking one stops the engine."""
+"""Request limits that vLLM meets too late, where breaking one stops the engine or gives a 500."""
 
 from typing import Any
 
+import msgspec
 from vllm.exceptions import VLLMValidationError
 
 # The sizes of the sampler's buffers. They are repeated here to keep the worker's modules out of
@@ -15,6 +16,7 @@ SEEDS = range(-(2**63), 2**63)
 
 
 def refuse_oversized_options(params: Any) -> None:
+    _refuse_what_cannot_be_sent(params)
     # Each of the n answers takes the next seed.
     seed = getattr(params, "seed", None)
     if seed is not None and not SEEDS.start <= seed <= SEEDS.stop - params.n:
@@ -33,3 +35,25 @@ def refuse_oversized_options(params: Any) -> None:
                 f"Send at most {limit}.",
                 parameter=option,
             )
+
+
+def _refuse_what_cannot_be_sent(params: msgspec.Struct) -> None:
+    """JSON has integers of any size and broken text, but the link to the engine has neither."""
+    if _can_be_sent(params):
+        return
+    for option, value in msgspec.structs.asdict(params).items():
+        if not _can_be_sent(value):
+            raise VLLMValidationError(
+                f"{option} holds an integer that does not fit in 64 bits, or text that is not "
+                "valid Unicode. Send another value.",
+                parameter=option,
+            )
+
+
+def _can_be_sent(value: object) -> bool:
+    try:
+        # vLLM has encoders of its own for the types that msgspec lacks, such as arrays.
+        msgspec.msgpack.encode(value, enc_hook=lambda _: None)
+    except (OverflowError, UnicodeEncodeError):
+        return False
+    return True

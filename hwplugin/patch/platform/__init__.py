@@ -2,7 +2,7 @@
 
 from hwplugin import envs
 from hwplugin.detect import SUPPORTED_VLLM, Backend
-from hwplugin.patch.platform import distributed
+from hwplugin.patch.platform import distributed, requests
 from hwplugin.patch.registry import Registration, apply_patches
 
 TRITON_MLA = Registration(
@@ -62,7 +62,7 @@ ATTENTION_BACKENDS = (
     ASCEND_SPARSE_MLA,
 )
 
-PATCHES = (*distributed.STORE_PATCHES, distributed.RAY_SETTINGS)
+PATCHES = (*distributed.STORE_PATCHES, distributed.RAY_SETTINGS, requests.DEAD_ENDS)
 RAY_PATCHES = (distributed.RAY_STORE,)
 
 

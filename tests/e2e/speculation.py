@@ -1,5 +1,6 @@
 """What the tests of speculative decoding share: a model with an MTP layer, and the comparison."""
 
+import contextlib
 import json
 import shutil
 
@@ -61,6 +62,18 @@ def assert_some_drafts_stood_and_some_fell(engine):
     accepted = engine.metric("spec_decode_num_accepted_tokens_total")
     print(f"{accepted:.0f} of {drafted:.0f} drafts accepted")
     assert 0.05 * drafted < accepted < 0.95 * drafted
+
+
+def assert_a_padded_prompt_is_echoed(engine):
+    """Beside a request that is decoding, the scheduler pads a one-token prompt with draft slots."""
+    busy = {"prompt": PROMPTS[1], "max_tokens": None, "ignore_eos": True, "stream": True}
+    with contextlib.closing(engine.server.connect()) as connection:
+        headers = {"Content-Type": "application/json"}
+        connection.request("POST", "/v1/completions", json.dumps(busy), headers)
+        with connection.getresponse() as stream:
+            assert b"choices" in stream.readline()
+            answer = engine.complete(PROMPTS[0], max_tokens=2, prompt_logprobs=1)
+    assert answer["prompt_logprobs"] == [None]
 
 
 def tokens(choices):

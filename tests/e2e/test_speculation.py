@@ -40,6 +40,7 @@ def assert_no_output_changes(start_engine, model, plain, *flags, **settings):
         assert (tokens(greedy), tokens(seeded)) == tuple(map(tokens, plain))
         parity.assert_parity(parity.load_reference(model), greedy)
         speculation.assert_some_drafts_stood_and_some_fell(engine)
+        speculation.assert_a_padded_prompt_is_echoed(engine)
 
 
 @pytest.mark.parametrize(("method", "layout"), [("ngram", ()), ("mtp", ("-tp", 2, "-dcp", 2))])

@@ -5,7 +5,7 @@ import pkgutil
 from hwplugin.detect import Backend
 from hwplugin.patch import platform
 from hwplugin.patch.registry import Registration, apply_patches
-from hwplugin.patch.worker import ascend, cuda, host_streams, portable, ranks
+from hwplugin.patch.worker import ascend, cuda, host_streams, portable, ranks, requests
 
 _HOST = frozenset({Backend.HOST})
 _ASCEND = frozenset({Backend.ASCEND})
@@ -14,6 +14,7 @@ _NPU = "hwplugin.backends.ascend"
 
 PATCHES = (
     *ranks.PATCHES,
+    *requests.PATCHES,
     *cuda.PATCHES,
     *host_streams.PATCHES,
     *portable.PATCHES,

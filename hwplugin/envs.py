@@ -304,6 +304,11 @@ HF_TOKEN = _text(
     "The Hugging Face token that model downloads use, those of hwplugin bench included.",
     sensitive=True,
 )
+REFUSAL_FILE = _text(
+    "_HWPLUGIN_REFUSAL_FILE",
+    "Where an engine or a worker leaves a refusal for the front end to print. "
+    "hwplugin sets it for each vllm command.",
+)
 
 env_variables: Mapping[str, EnvVariable[Any]] = MappingProxyType(
     {value.name: value for value in list(globals().values()) if isinstance(value, EnvVariable)}

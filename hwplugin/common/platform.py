@@ -1,10 +1,12 @@
 """What every backend's platform does, mixed in ahead of vLLM's platform class."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from vllm.logger import init_logger
 
 from hwplugin import envs
+from hwplugin.common.checks import last_words
+from hwplugin.common.checks.dcp_settings import refuse_impossible_merge
 from hwplugin.common.checks.layout_check import refuse_broken_layout
 from hwplugin.common.checks.requests import refuse_oversized_options
 from hwplugin.common.ranks import forking
@@ -29,6 +31,11 @@ class PluginPlatform:
     worker_class: ClassVar[str]
     has_fp8_caches: ClassVar[bool] = True
 
+    def __new__(cls) -> Self:
+        """vLLM builds the platform once in each of its processes, before it calls any hook."""
+        last_words.install()
+        return super().__new__(cls)
+
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         if vllm_config.parallel_config.worker_cls == "auto":
@@ -41,6 +48,8 @@ class PluginPlatform:
         if vllm_config.model_config is not None:
             capability = cls.get_device_capability()  # type: ignore[attr-defined]
             refuse_broken_layout(vllm_config, cls.hwplugin_backend, capability)
+            if vllm_config.parallel_config.worker_cls == cls.worker_class:
+                refuse_impossible_merge(vllm_config)
         if vllm_config.parallel_config.use_ray:
             _add_ray_hook(vllm_config.parallel_config)
         elif vllm_config.parallel_config.world_size_across_dp > 1:

@@ -77,6 +77,8 @@ NOT_VLLMS = {
     "_npu_fused_infer_attention_score_v2_get_max_workspace",
     "_reorder_linear_weight",
     "_replace",
+    "_resource_tracker",
+    "_stop",
     "_weak_ref_tensor",
 }
 

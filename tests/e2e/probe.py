@@ -70,7 +70,7 @@ class Probe(DcpProbe, KernelProbe, NpuProbe):
     def fragment_heap(self):
         """Leaves 128 MiB of holes that malloc does not return by itself, and names the process."""
         self._blocks = [b"x" * HOLE_BYTES for _ in range(2 * HOLES)][::2]
-        return psutil.Process().pid
+        return {"pid": psutil.Process().pid}
 
     def _query_weights(self):
         for name, module in self.get_model().named_modules():

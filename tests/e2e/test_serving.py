@@ -63,8 +63,8 @@ def test_host_packs_its_weights_and_takes_a_modest_cache(engine):
 @pytest.mark.host_only
 def test_an_idle_host_worker_gives_freed_memory_back(engine):
     assert_still_serves(engine)  # so that no earlier pause ends between the next two lines
-    [pid] = engine.ask_workers("fragment_heap")
-    worker = psutil.Process(pid)
+    [answer] = engine.ask_workers("fragment_heap")
+    worker = psutil.Process(answer["pid"])
     before = worker.memory_info().rss
     assert_still_serves(engine)
     deadline = time.monotonic() + 30

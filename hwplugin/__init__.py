@@ -9,9 +9,12 @@ sys.meta_path.append(OldPathImporter())
 
 def register_platform() -> str | None:
     """Name the platform class for this machine, or None to leave vLLM as it is."""
+    from hwplugin.common.checks import last_words
     from hwplugin.startup import platform_class_path
 
-    return platform_class_path()
+    if path := platform_class_path():
+        last_words.install()
+    return path
 
 
 def activate() -> None:

@@ -1,11 +1,10 @@
 """What every backend's platform does, mixed in ahead of vLLM's platform class."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm.logger import init_logger
 
 from hwplugin import envs
-from hwplugin.common.checks import last_words
 from hwplugin.common.checks.dcp_settings import refuse_impossible_merge
 from hwplugin.common.checks.layout_check import refuse_broken_layout
 from hwplugin.common.checks.requests import refuse_oversized_options
@@ -30,11 +29,6 @@ class PluginPlatform:
     hwplugin_backend: ClassVar[Backend]
     worker_class: ClassVar[str]
     has_fp8_caches: ClassVar[bool] = True
-
-    def __new__(cls) -> Self:
-        """vLLM builds the platform once in each of its processes, before it calls any hook."""
-        last_words.install()
-        return super().__new__(cls)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -46,6 +46,7 @@ def last_error(result):
 def test_a_bad_setting_stops_vllm_serve():
     result = run(*VLLM_COMMAND, "serve", "any-model", HWPLUGIN_MLA_BACKEND="tritn")
     assert "HWPLUGIN_MLA_BACKEND='tritn' is not valid. Allowed: auto, triton" in last_error(result)
+    assert "Traceback" not in result.stderr
 
 
 def test_a_wrong_vllm_version_stops_vllm_serve(tmp_path):

@@ -101,7 +101,10 @@ class HostPlatform(PortablePlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from hwplugin.backends.host.resources import refuse_cache_beyond_memory
+
         super().check_and_update_config(vllm_config)
+        refuse_cache_beyond_memory(vllm_config)
         model = vllm_config.model_config
         # Many models declare a context that the modest default cache could not hold.
         if model is not None and model.original_max_model_len is None:

@@ -39,8 +39,9 @@ def refused(model, *flags, **settings):
             {"HWPLUGIN_DCP_MERGE": "peer"},
             "Error: The peer DCP merge cannot be used. A DCP group of 2 ranks spans nodes.",
         ),
+        (("--kv-cache-memory-bytes", 2 * ALL_MEMORY), {}, "Error: --kv-cache-memory-bytes asks"),
     ],
-    ids=["feature", "merge"],
+    ids=["feature", "merge", "cache"],
 )
 def test_the_front_end_refuses_without_a_traceback(tiny_model, flags, settings, sentence):
     output = refused(tiny_model("deepseek_v3"), *flags, **settings)

@@ -1,7 +1,7 @@
 """Finds what a release offered that the package no longer does.
 
-`released.json` has each module of commit 5760e99, with the parameters of its public functions,
-classes and methods. It is a record of that commit, and is never generated again.
+`released.json` has each module of commit 5760e99, with its constants and the parameters of its
+public functions, classes and methods. It is a record, and is never generated again.
 """
 
 import importlib
@@ -68,11 +68,14 @@ def losses(modules):
             yield f"{path} is a copy of {module.__name__}"
         for name, then in RELEASED[path].items():
             try:
-                now = parameters(pkgutil.resolve_name(f"{path}:{name}"))
+                member = pkgutil.resolve_name(f"{path}:{name}")
             except AttributeError:
                 yield f"{path}:{name} is gone"
                 continue
-            if then is not None and (now is None or not accepts_every_call_of(now, then)):
+            if then is None:
+                continue
+            now = parameters(member)
+            if now is None or not accepts_every_call_of(now, then):
                 yield f"{path}:{name} took ({then}), and takes ({now})"
 
 

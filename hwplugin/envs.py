@@ -254,6 +254,20 @@ GLOO_SOCKET_IFNAME = _text(
 )
 NCCL_SOCKET_IFNAME = _text("NCCL_SOCKET_IFNAME", "The network interface of NCCL's collectives.")
 HCCL_SOCKET_IFNAME = _text("HCCL_SOCKET_IFNAME", "The network interface of HCCL's collectives.")
+TP_SOCKET_IFNAME = _text(
+    "TP_SOCKET_IFNAME",
+    "The network interface of torch's TensorPipe. Where it is unset, hwplugin launch sets it to "
+    "this node's on Ascend.",
+)
+HCCL_IF_IP = _text(
+    "HCCL_IF_IP",
+    "This node's address for HCCL. Where it is unset, hwplugin launch sets it as VLLM_HOST_IP.",
+)
+CUDA_DEVICE_ORDER = _text(
+    "CUDA_DEVICE_ORDER",
+    "How CUDA numbers the GPUs. Where it is unset, hwplugin launch sets it to PCI_BUS_ID, which "
+    "is nvidia-smi's order.",
+)
 VLLM_HOST_IP = _text(
     "VLLM_HOST_IP",
     "This node's address. Where it is unset, hwplugin launch takes the one that leads to the head.",

@@ -1,12 +1,13 @@
 """Keeps the import paths of earlier releases working. Our own code uses only today's paths."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from operator import attrgetter
 from types import MappingProxyType, ModuleType
 
-# Each released module that has moved, and where it is now. Both are under `hwplugin`.
+# Each released module or `module:name` that has moved, and where it is now, under `hwplugin`.
 MOVED = MappingProxyType(
     {
         "backends.ascend.attention": "backends.ascend.attn.gqa",
@@ -121,6 +122,25 @@ MOVED = MappingProxyType(
         "topology.smi": "topology.machines.smi",
         "topology.smi_tables": "topology.machines.smi_tables",
         "topology.weights": "topology.estimates.weights",
+        "backends.ascend.worker:A2_SOC_VERSIONS": "hardware.ascend:A2_SOC_VERSIONS",
+        "backends.ascend.worker:A3_SOC_VERSIONS": "hardware.ascend:A3_SOC_VERSIONS",
+        "detect:CANN_LIBRARY": "hardware.ascend_probe:CANN_LIBRARY",
+        "detect:CUDA_DRIVER_LIBRARY": "hardware.cuda_probe:CUDA_DRIVER_LIBRARY",
+        "detect:find_cann_fault": "hardware.ascend_probe:find_cann_fault",
+        "topology.estimates.memory:CUDA_RESERVE_GIB": "hardware.cuda:CUDA_RESERVE_GIB",
+        "topology.estimates.memory:HOST_PROCESS_GIB": "hardware.host:HOST_PROCESS_GIB",
+        "topology.estimates.memory:PROFILED_UTILIZATION": "hardware.ascend:PROFILED_UTILIZATION",
+        "topology.support:ASCEND": "hardware.records:Backend.ASCEND",
+        "topology.support:ASCEND_BLOCK_SIZE": "hardware.ascend:BLOCK_SIZE",
+        "topology.support:ASCEND_MAX_CACHE_ELEMENTS": "hardware.ascend:MAX_CACHE_ELEMENTS",
+        "topology.support:ASCEND_MAX_CONTEXT": "hardware.ascend:MAX_CONTEXT",
+        "topology.support:ASCEND_MAX_REQUESTS": "hardware.ascend:MAX_REQUESTS",
+        "topology.support:CUDA": "hardware.records:Backend.CUDA",
+        "topology.support:HOST": "hardware.records:Backend.HOST",
+        "topology.support:HOST_CACHE_SHARE_OF_FREE_MEMORY": (
+            "hardware.host:HOST_CACHE_SHARE_OF_FREE_MEMORY"
+        ),
+        "topology.support:HOST_MAX_CACHE_BYTES": "hardware.host:HOST_MAX_CACHE_BYTES",
     }
 )
 _PACKAGE = "hwplugin."
@@ -142,3 +162,16 @@ class OldPathImporter:
     def exec_module(self, module: ModuleType) -> None:
         new_path = _PACKAGE + MOVED[module.__name__.removeprefix(_PACKAGE)]
         sys.modules[module.__name__] = import_module(new_path)
+
+
+def old_names(module: str) -> Callable[[str], object]:
+    """A `__getattr__` for a module that is still there, but has given up some of its names."""
+
+    def find(name: str) -> object:
+        new_place = MOVED.get(f"{module.removeprefix(_PACKAGE)}:{name}")
+        if new_place is None:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        path, _, new_name = new_place.partition(":")
+        return attrgetter(new_name)(import_module(_PACKAGE + path))
+
+    return find

@@ -3,17 +3,14 @@
 import logging
 from types import MappingProxyType
 
-from hwplugin.detect import Backend, detect
+from hwplugin.detect import detect
 from hwplugin.errors import HwpluginError, UnsupportedError
+from hwplugin.hardware.catalogue import RECORDS
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
 PLATFORM_CLASSES = MappingProxyType(
-    {
-        Backend.CUDA: "hwplugin.backends.cuda.platform.CudaPlatform",
-        Backend.ASCEND: "hwplugin.backends.ascend.platform.AscendPlatform",
-        Backend.HOST: "hwplugin.backends.host.platform.HostPlatform",
-    }
+    {backend: record.platform_class for backend, record in RECORDS.items()}
 )
 
 

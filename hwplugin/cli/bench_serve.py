@@ -10,8 +10,9 @@ import typer
 
 from hwplugin.cli.bench_plot import PlotFlag, save_plot
 from hwplugin.cli.output import Dtype, JsonFlag, print_json, print_table
-from hwplugin.detect import Backend, detect
+from hwplugin.detect import detect
 from hwplugin.errors import BadInputError, UnsupportedError
+from hwplugin.hardware.catalogue import record_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The benchmark has to reach its server, and gives both sides one precision.
@@ -35,14 +36,15 @@ def serve(
     _check_server_flags(flags)
     arguments = (model, dtype.value, rounds, partial(print, file=sys.stderr))
     detection = detect()
-    if detection.backend is Backend.CUDA:
+    rival = detection.backend and record_of(detection.backend).serving_rival
+    if rival == "stock":
         from hwplugin.bench.serve_stock import compare_with_stock  # imports psutil
 
-        rival, report = "stock", compare_with_stock(*arguments, server_flags=flags)
-    elif detection.backend is Backend.HOST:
+        report = compare_with_stock(*arguments, server_flags=flags)
+    elif rival == "transformers":
         from hwplugin.bench.serve import compare_with_transformers  # imports torch
 
-        rival, report = "transformers", compare_with_transformers(*arguments, server_flags=flags)
+        report = compare_with_transformers(*arguments, server_flags=flags)
     else:
         raise UnsupportedError(
             f"bench serve measures the cuda or host backend, and not this: {detection.reason}.",

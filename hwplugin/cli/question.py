@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from hwplugin.errors import BadInputError
+from hwplugin.hardware.catalogue import RECORDS
 from hwplugin.topology.judge import Judge
 from hwplugin.topology.machines.cluster import Cluster, as_found, usual_fabric, with_usual_islands
 from hwplugin.topology.machines.devices import Device, find_device
@@ -23,7 +24,6 @@ from hwplugin.topology.serving.layout import MAX_DEVICES
 from hwplugin.topology.serving.options import Options, read_options
 
 MAX_DEVICES_PER_NODE = 1024
-_VENDORS = {"nvidia": "cuda", "ascend": "ascend"}
 _CLUSTER, _LAYOUT, _SERVING = "Cluster", "Layout", "Options of vllm serve"
 _SERVE_OPTIONS = (
     "dtype",
@@ -129,7 +129,8 @@ class Question:
         if not self.topology:
             return usual_fabric(device, self.devices_per_node or device.devices_per_node)
         fabric = read_fabric(self.topology)
-        if _VENDORS.get(fabric.vendor or "") != device.backend or "310" in (fabric.chip or ""):
+        record = RECORDS[device.backend]
+        if fabric.vendor != record.tool_vendor or record.refuses_chip_called(fabric.chip or ""):
             raise BadInputError(
                 f"{self.topology} describes {fabric.chip or fabric.vendor} devices, "
                 f"and {device.name} is none.",

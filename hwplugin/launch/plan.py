@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool
 
-from hwplugin.detect import Backend
 from hwplugin.errors import BadInputError
+from hwplugin.hardware.records import Backend
 from hwplugin.topology.files import read_json, validated
 from hwplugin.topology.serving.arguments import refuse_planned_options, refuse_secrets
 from hwplugin.topology.serving.layout import MAX_DEVICES, Layout

@@ -5,40 +5,14 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 from hwplugin import envs
-from hwplugin.detect import Backend
+from hwplugin.hardware.catalogue import RECORDS
+from hwplugin.hardware.records import Backend, Vendor
 from hwplugin.launch.plan import PORTS_PER_REPLICA, Plan
 from hwplugin.topology.serving.arguments import option_value
 from hwplugin.topology.serving.placement import Share
-from hwplugin.topology.support import HOST_MAX_CACHE_BYTES
-
-
-@dataclass(frozen=True)
-class Vendor:
-    devices: envs.EnvVariable[str] | None
-    address_variables: tuple[str, ...] = (envs.VLLM_HOST_IP.name,)
-    interface_variables: tuple[str, ...] = (envs.GLOO_SOCKET_IFNAME.name,)
-    defaults: tuple[tuple[str, str], ...] = ()
-    needs_ascending_ids: bool = False
-    resource: str = "GPU"  # to Ray, and in lower case to Slurm
-
 
 VENDORS: Mapping[Backend, Vendor] = MappingProxyType(
-    {
-        Backend.CUDA: Vendor(
-            envs.CUDA_VISIBLE_DEVICES,
-            interface_variables=(*Vendor.interface_variables, "NCCL_SOCKET_IFNAME"),
-            # A plan's ids are nvidia-smi's, and CUDA would count the fastest card first.
-            defaults=(("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),),
-        ),
-        Backend.ASCEND: Vendor(
-            envs.ASCEND_RT_VISIBLE_DEVICES,
-            (*Vendor.address_variables, "HCCL_IF_IP"),
-            (*Vendor.interface_variables, "HCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"),
-            needs_ascending_ids=True,
-            resource="NPU",
-        ),
-        Backend.HOST: Vendor(None),
-    }
+    {backend: record.vendor for backend, record in RECORDS.items()}
 )
 
 
@@ -97,13 +71,16 @@ class Process:
         return self._serve(flags)
 
     def _serve(self, node_flags: list[object]) -> list[str]:
-        plan, passed = self.plan, self.plan.serve_arguments
+        plan = self.plan
+        passed = plan.serve_arguments
         flags = [*plan.placement().layout.flags(), *node_flags]
         flags += ["--port", self.api_port] if self.is_head else ["--headless"]
-        if shares_a_cpu(plan) and option_value(passed, "--kv-cache-memory-bytes") is None:
+        node_cache = RECORDS[plan.backend].memory.most_cache_bytes
+        is_sized = option_value(passed, "--kv-cache-memory-bytes") is not None
+        if node_cache and shares_a_cpu(plan) and not is_sized:
             # The host backend cannot know of the replicas beside it.
             workers = len(plan.api_ports()) * len(self.devices)
-            flags += ["--kv-cache-memory-bytes", HOST_MAX_CACHE_BYTES // workers]
+            flags += ["--kv-cache-memory-bytes", node_cache // workers]
         flags += passed
         if not self.is_head and option_value(passed, "--api-server-count") is not None:
             flags += ["--api-server-count", 0]  # the last wins, and --headless refuses any other
@@ -117,7 +94,7 @@ def default_settings(plan: Plan) -> dict[str, str]:
 
 
 def shares_a_cpu(plan: Plan) -> bool:
-    return VENDORS[plan.backend].devices is None and len(plan.api_ports()) > 1
+    return RECORDS[plan.backend].is_cpu and len(plan.api_ports()) > 1
 
 
 def processes_by_node(plan: Plan) -> dict[int, list[Process]]:

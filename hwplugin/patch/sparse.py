@@ -1,6 +1,6 @@
 """What a sparse MLA model needs. Other models are spared the import of these targets."""
 
-from hwplugin.detect import Backend
+from hwplugin.hardware.records import Backend
 from hwplugin.patch.registry import Patch, Phase
 
 PATCHES = (

@@ -39,7 +39,7 @@ class PortablePlatform(PluginPlatform, Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from hwplugin.portable.limits import refuse_unsupported_config
+        from hwplugin.common.checks.usage import refuse_unsupported_config
 
         super().check_and_update_config(vllm_config)
         vllm_config.parallel_config.disable_custom_all_reduce = True

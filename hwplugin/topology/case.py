@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from hwplugin.hardware.catalogue import record_of
+from hwplugin.hardware.records import BackendRecord, Chip
 from hwplugin.topology.models.model import Experts, Matrix, Model, Split
 from hwplugin.topology.models.quantisation import Format, ceil_div
 from hwplugin.topology.serving.layout import Layout
@@ -28,6 +30,15 @@ class Case:
     options: Options
     backend: str
     capability: int | None = None  # 9.0 is 90
+    chip_name: str | None = None  # by default, the backend's first chip
+
+    @property
+    def hardware(self) -> BackendRecord:
+        return record_of(self.backend)
+
+    @property
+    def chip(self) -> Chip:
+        return self.hardware.chip(self.chip_name)
 
     @property
     def generation(self) -> int | None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from hwplugin.topology import support
 from hwplugin.topology.case import Case, Problem
-from hwplugin.topology.checks.rules import check_backend, check_layout
+from hwplugin.topology.checks.features import check_backend
+from hwplugin.topology.checks.rules import check_layout
 from hwplugin.topology.estimates.cost import Roofline, Speed
 from hwplugin.topology.estimates.memory import USEFUL_CONTEXT, Memory, estimate_memory
 from hwplugin.topology.estimates.weights import LayerWeights, layer_weights
@@ -68,9 +69,16 @@ class Judge:
                 return replace(placement, replicas=self.replicas or placement.most_replicas)
         return placement
 
+    def case(self, layout: Layout) -> Case:
+        device = self.cluster.device
+        return Case(
+            self.model, layout, self.options, device.backend, device.capability, device.chip
+        )
+
     def judge(self, layout: Layout) -> Verdict:
-        device, placement = self.cluster.device, self.place(layout)
-        case = Case(self.model, layout, self.options, device.backend, device.capability)
+        device = self.cluster.device
+        placement = self.place(layout)
+        case = self.case(layout)
         found = check_layout(case) + check_backend(case)
         found += self._geometry(placement)
         problems = tuple(problem for problem in found if not problem.is_warning)
@@ -127,7 +135,7 @@ class Judge:
 
 def _offload_gb(case: Case, memory: Memory) -> int | None:
     needed = memory.offloaded + memory.shortfall
-    if support.WEIGHT_OFFLOAD.is_refused_on(case.backend) or case.options.kv_cache_memory_bytes:
+    if support.WEIGHT_OFFLOAD.is_refused_by(case.chip) or case.options.kv_cache_memory_bytes:
         return None
     return math.ceil(needed / GIB) if needed < memory.weights else None
 

@@ -195,9 +195,8 @@ def nearest_by_rules(case: Case) -> list[Layout]:
 
 def context_arguments(judge: Judge, verdict: Verdict) -> list[str]:
     """vLLM refuses a context that does not fit, and our figure for the cache is an estimate."""
-    device, model = judge.cluster.device, judge.model
-    most = most_context(Case(model, verdict.layout, judge.options, device.backend))
+    most = most_context(judge.case(verdict.layout))
     assert verdict.memory
-    if most < model.context:  # the backend refuses more before it would shorten it
+    if most < judge.model.context:  # the backend refuses more before it would shorten it
         return ["--max-model-len", str(verdict.memory.longest_context)]
     return ["--max-model-len", "auto"] if verdict.memory.requests < AMPLE_REQUESTS else []

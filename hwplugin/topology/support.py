@@ -1,10 +1,20 @@
-"""The capability table. It drives the planner's and the engine's refusals, and docs/support.md."""
+"""The capability table. It drives the planner's and the engine's refusals, and docs/support.md.
+
+Each feature has one predicate here. Each chip's record says on what evidence it serves it.
+"""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from enum import StrEnum
 
-BACKENDS = CUDA, ASCEND, HOST = "cuda", "ascend", "host"
+from hwplugin import moved
+from hwplugin.hardware import ascend
+from hwplugin.hardware.abilities import Ability, Level
+from hwplugin.hardware.catalogue import RECORDS
+from hwplugin.hardware.records import Chip
+from hwplugin.topology.usage import DEFAULT_ALL_TO_ALL, Usage, Weights
+
+BACKENDS = tuple(backend.value for backend in RECORDS)
 
 # Those whose indexer we replace, and so can serve with our sparse MLA. The last two are drafts.
 SPARSE_ARCHITECTURES = frozenset(
@@ -12,40 +22,28 @@ SPARSE_ARCHITECTURES = frozenset(
 )
 PORTABLE_DRAFT_METHODS = ("ngram", "ngram_gpu", "mtp")
 
-# From the contracts of Huawei's attention operators.
-ASCEND_BLOCK_SIZE = 128
-ASCEND_MAX_REQUESTS = 4096
-ASCEND_MAX_CONTEXT = 262_144
-ASCEND_MAX_CACHE_ELEMENTS = 2**31 - 1  # of one layer
-
-HOST_MAX_CACHE_BYTES = 4 << 30  # by default, of all of a machine's workers
-# The rest is left to activations and to the machine's other work.
-HOST_CACHE_SHARE_OF_FREE_MEMORY = 0.5
-
-
-class Level(StrEnum):
-    """The evidence for one cell. docs/support.md explains each."""
-
-    ENGINE = "engine"
-    EMULATED = "emulated"
-    COMPILED = "compiled"
-    STOCK = "stock"
-    UNTESTED = "untested"
-    REFUSED = "refused"
-    ABSENT = "-"
-
-
 ENGINE, EMULATED, COMPILED, STOCK, UNTESTED, REFUSED, ABSENT = Level
+USE_CUDA = "Serve it on the CUDA backend."
+_OTHER_DEVICE = "Serve it on another kind of device."
+_NO_CACHE_TYPE = "Remove --kv-cache-dtype."
+_PLAIN_OR_W8A8 = "Use the model's bf16 checkpoint, or on Ascend a compressed-tensors W8A8 int8 one."
+
+__getattr__ = moved.old_names(__name__)
 
 
 @dataclass(frozen=True)
 class Feature:
     name: str
-    levels: tuple[Level, Level, Level]  # in the order of BACKENDS
+    levels: tuple[Level, ...]  # of each backend's first chip, in the order of BACKENDS
     remedy: str = ""  # where it is refused
+    ability: Ability | None = None
+    is_used: Callable[[Usage], bool] | None = None  # None where no deployment can be refused for it
 
     def is_refused_on(self, backend: str) -> bool:
         return self.levels[BACKENDS.index(backend)] is REFUSED
+
+    def is_refused_by(self, chip: Chip) -> bool:
+        return self.ability is not None and chip.level(self.ability) is REFUSED
 
     def refusal(self, backend: str) -> str:
         return f"hwplugin's {backend} backend does not support {self.name}."
@@ -56,124 +54,248 @@ class Feature:
         return re.findall(r"--[\w-]+", self.remedy)
 
 
-_ALL = (STOCK, EMULATED, ENGINE)
-_OURS = (COMPILED, EMULATED, ENGINE)
-_CUDA_ONLY = (STOCK, REFUSED, REFUSED)
-_NOT_ASCEND = (STOCK, REFUSED, ENGINE)
-USE_CUDA = "Serve it on the CUDA backend."
+def _feature(
+    ability: Ability, name: str, is_used: Callable[[Usage], bool] | None = None, remedy: str = ""
+) -> Feature:
+    levels = tuple(record.chip().level(ability) for record in RECORDS.values())
+    return Feature(name, levels, remedy, ability, is_used)
+
+
+def _has_other_drafts(usage: Usage) -> bool:
+    drafts = usage.drafts
+    return drafts is not None and (
+        drafts.method not in PORTABLE_DRAFT_METHODS
+        or drafts.has_several_modules
+        or drafts.has_own_sampling
+    )
+
+
+def _moves_experts_over_gpu_links(usage: Usage) -> bool:
+    has_gpu_eplb = usage.has_eplb and usage.eplb_communicator not in (None, "torch_gloo")
+    return has_gpu_eplb or usage.all2all_backend != DEFAULT_ALL_TO_ALL
+
 
 # Models
-DENSE = Feature("dense and MoE models, with sliding windows and soft caps", _ALL)
-MLA = Feature("MLA models", _OURS)
-SPARSE_MLA = Feature("sparse MLA: DeepSeek-V3.2 and GLM-5", _OURS)
-OTHER_SPARSE_MLA = Feature("other sparse attention, such as DeepSeek-V4's", _CUDA_ONLY, USE_CUDA)
-HYBRID = Feature("models with Mamba or linear-attention layers", _CUDA_ONLY, USE_CUDA)
-ENCODER_DECODER = Feature("encoder-decoder models", _CUDA_ONLY, USE_CUDA)
-POOLING = Feature("embedding and other pooling models", _CUDA_ONLY, USE_CUDA)
-MEDIA = Feature("images, audio or video in a request", _CUDA_ONLY, "Send text alone.")
+DENSE = _feature(
+    Ability.DENSE,
+    "dense and MoE models, with sliding windows and soft caps",
+    lambda usage: not usage.is_mla,
+    _OTHER_DEVICE,
+)
+MLA = _feature(
+    Ability.MLA, "MLA models", lambda usage: usage.is_mla and not usage.is_sparse, _OTHER_DEVICE
+)
+SPARSE_MLA = _feature(
+    Ability.SPARSE_MLA,
+    "sparse MLA: DeepSeek-V3.2 and GLM-5",
+    lambda usage: usage.is_sparse and usage.has_our_indexer,
+    _OTHER_DEVICE,
+)
+OTHER_SPARSE_MLA = _feature(
+    Ability.OTHER_SPARSE_MLA,
+    "other sparse attention, such as DeepSeek-V4's",
+    lambda usage: usage.is_sparse and not usage.has_our_indexer,
+    USE_CUDA,
+)
+HYBRID = _feature(
+    Ability.HYBRID,
+    "models with Mamba or linear-attention layers",
+    lambda usage: usage.is_hybrid,
+    USE_CUDA,
+)
+ENCODER_DECODER = _feature(
+    Ability.ENCODER_DECODER,
+    "encoder-decoder models",
+    lambda usage: usage.is_encoder_decoder,
+    USE_CUDA,
+)
+POOLING = _feature(
+    Ability.POOLING, "embedding and other pooling models", lambda usage: usage.is_pooling, USE_CUDA
+)
+MEDIA = _feature(Ability.MEDIA, "images, audio or video in a request", remedy="Send text alone.")
 
 # Precision
-FLOAT32 = Feature("float32", _NOT_ASCEND, "Pass --dtype bfloat16.")
-W8A8 = Feature(
+FLOAT32 = _feature(
+    Ability.FLOAT32, "float32", lambda usage: usage.is_float32, "Pass --dtype bfloat16."
+)
+W8A8 = _feature(
+    Ability.W8A8,
     "checkpoints quantised to dynamic W8A8 int8",
-    (STOCK, EMULATED, REFUSED),
+    lambda usage: usage.weights is Weights.DYNAMIC_W8A8,
     "Use the model's bf16 or fp16 checkpoint.",
 )
-OTHER_QUANTISATION = Feature(
-    "FP8, AWQ, GPTQ, ModelSlim or other quantised checkpoints",
-    _CUDA_ONLY,
-    "Use the model's bf16 checkpoint, or on Ascend a compressed-tensors W8A8 int8 one.",
+MODELSLIM = _feature(
+    Ability.MODELSLIM,
+    "ModelSlim checkpoints",
+    lambda usage: usage.weights is Weights.MODELSLIM,
+    _PLAIN_OR_W8A8,
 )
-_NO_CACHE_TYPE = "Remove --kv-cache-dtype."
-QUANTISED_MLA_CACHE = Feature(
-    "a quantised KV cache for MLA", (COMPILED, REFUSED, ENGINE), _NO_CACHE_TYPE
+OTHER_QUANTISATION = _feature(
+    Ability.OTHER_QUANTISATION,
+    "FP8, AWQ, GPTQ or other quantised checkpoints",
+    lambda usage: usage.weights is Weights.OTHER,
+    _PLAIN_OR_W8A8,
 )
-QUANTISED_CACHE = Feature("a quantised KV cache without MLA", _CUDA_ONLY, _NO_CACHE_TYPE)
+QUANTISED_MLA_CACHE = _feature(
+    Ability.QUANTISED_MLA_CACHE,
+    "a quantised KV cache for MLA",
+    lambda usage: usage.has_quantised_cache and usage.is_mla,
+    _NO_CACHE_TYPE,
+)
+QUANTISED_CACHE = _feature(
+    Ability.QUANTISED_CACHE,
+    "a quantised KV cache without MLA",
+    lambda usage: usage.has_quantised_cache and not usage.is_mla,
+    _NO_CACHE_TYPE,
+)
 
 # Serving
-SAMPLING = Feature("every sampling option, structured output, and prefix caching", _ALL)
-DRAFTS = Feature("n-gram and MTP speculation", (UNTESTED, EMULATED, ENGINE))
-OTHER_DRAFTS = Feature(
+SAMPLING = _feature(
+    Ability.SAMPLING, "every sampling option, structured output, and prefix caching"
+)
+DRAFTS = _feature(
+    Ability.DRAFTS,
+    "n-gram and MTP speculation",
+    lambda usage: usage.drafts is not None and not _has_other_drafts(usage),
+    "Remove --speculative-config.",
+)
+OTHER_DRAFTS = _feature(
+    Ability.OTHER_DRAFTS,
     "speculation other than n-gram and single-module MTP, with the default sampling of drafts",
-    _CUDA_ONLY,
+    _has_other_drafts,
     "Give --speculative-config the method ngram or mtp, and no option on sampling or verifying.",
 )
-LORA = Feature("LoRA", _CUDA_ONLY, "Remove --enable-lora.")
-SLEEP = Feature("sleep mode", _CUDA_ONLY, "Remove --enable-sleep-mode.")
-WEIGHT_OFFLOAD = Feature(
-    "weight offloading", _CUDA_ONLY, "Remove --cpu-offload-gb and --offload-group-size."
+LORA = _feature(Ability.LORA, "LoRA", lambda usage: usage.has_lora, "Remove --enable-lora.")
+SLEEP = _feature(
+    Ability.SLEEP, "sleep mode", lambda usage: usage.has_sleep_mode, "Remove --enable-sleep-mode."
 )
-KV_TRANSFER = Feature(
+WEIGHT_OFFLOAD = _feature(
+    Ability.WEIGHT_OFFLOAD,
+    "weight offloading",
+    lambda usage: usage.offloads_weights,
+    "Remove --cpu-offload-gb and --offload-group-size.",
+)
+KV_TRANSFER = _feature(
+    Ability.KV_TRANSFER,
     "KV transfer and offloading",
-    _CUDA_ONLY,
+    lambda usage: usage.transfers_cache,
     "Remove --kv-transfer-config and --kv-offloading-size.",
 )
-WATERMARKS = Feature("watermarking", _CUDA_ONLY, "Remove --watermark-config.")
-SHARDED_SAMPLING = Feature(
-    "batch-sharded sampling", _CUDA_ONLY, "Remove --enable-batch-sharded-sampling."
+WATERMARKS = _feature(
+    Ability.WATERMARKS,
+    "watermarking",
+    lambda usage: usage.has_watermarks,
+    "Remove --watermark-config.",
 )
-FLOAT64_NOISE = Feature(
-    "sampling noise in float64", (STOCK, REFUSED, EMULATED), "Remove --use-fp64-gumbel."
+SHARDED_SAMPLING = _feature(
+    Ability.SHARDED_SAMPLING,
+    "batch-sharded sampling",
+    lambda usage: usage.has_sharded_sampling,
+    "Remove --enable-batch-sharded-sampling.",
 )
-GRAPHS = Feature("decode graphs", (UNTESTED, EMULATED, ABSENT))
-GRAPHS_WITH_DRAFTS = Feature(
-    "graphs together with speculation", (UNTESTED, REFUSED, ABSENT), "Unset HWPLUGIN_ASCEND_GRAPHS."
+FLOAT64_NOISE = _feature(
+    Ability.FLOAT64_NOISE,
+    "sampling noise in float64",
+    lambda usage: usage.has_float64_noise,
+    "Remove --use-fp64-gumbel.",
 )
-GRAPHS_WITH_LAUNCH_MODES = Feature(
+GRAPHS = _feature(
+    Ability.GRAPHS, "decode graphs", lambda usage: usage.has_graphs, "Pass --enforce-eager."
+)
+GRAPHS_WITH_DRAFTS = _feature(
+    Ability.GRAPHS_WITH_DRAFTS,
+    "graphs together with speculation",
+    lambda usage: usage.has_graphs and usage.drafts is not None,
+    "Unset HWPLUGIN_ASCEND_GRAPHS.",
+)
+GRAPHS_WITH_LAUNCH_MODES = _feature(
+    Ability.GRAPHS_WITH_LAUNCH_MODES,
     "graphs together with TASK_QUEUE_ENABLE=2 or ASCEND_LAUNCH_BLOCKING=1",
-    (ABSENT, REFUSED, ABSENT),
+    lambda usage: usage.has_graphs and usage.has_launch_mode,
     "Unset that variable, or HWPLUGIN_ASCEND_GRAPHS.",
 )
 
 # Layouts
-PARALLEL = Feature("tensor, pipeline, data and expert parallelism", _ALL)
-NODES = Feature("several nodes, Ray and Slurm", (UNTESTED, UNTESTED, ENGINE))
-DCP = Feature("decode context parallelism for MLA and sparse MLA", _OURS)
-DCP_WITHOUT_MLA = Feature(
-    "decode context parallelism for models without MLA", _CUDA_ONLY, "Remove -dcp."
+PARALLEL = _feature(Ability.PARALLEL, "tensor, pipeline, data and expert parallelism")
+NODES = _feature(Ability.NODES, "several nodes, Ray and Slurm")
+DCP = _feature(
+    Ability.DCP,
+    "decode context parallelism for MLA and sparse MLA",
+    lambda usage: usage.dcp > 1 and usage.is_mla,
+    "Remove -dcp.",
 )
-VLLM_ALL_TO_ALL_MERGE = Feature(
+DCP_WITHOUT_MLA = _feature(
+    Ability.DCP_WITHOUT_MLA,
+    "decode context parallelism for models without MLA",
+    lambda usage: usage.dcp > 1 and not usage.is_mla,
+    "Remove -dcp.",
+)
+VLLM_ALL_TO_ALL_MERGE = _feature(
+    Ability.VLLM_ALL_TO_ALL_MERGE,
     "vLLM's own all-to-all DCP merge",
-    _CUDA_ONLY,
+    lambda usage: usage.dcp > 1 and (usage.dcp_merge, usage.dcp_comm_backend) == ("vllm", "a2a"),
     "Unset HWPLUGIN_DCP_MERGE, or pass --dcp-comm-backend ag_rs.",
 )
-PCP = Feature("prefill context parallelism", _CUDA_ONLY, "Remove -pcp.")
-EPLB = Feature("expert load balancing", _NOT_ASCEND, "Remove --enable-eplb.")
-GPU_EXPERT_TRANSPORTS = Feature(
+PCP = _feature(
+    Ability.PCP, "prefill context parallelism", lambda usage: usage.pcp > 1, "Remove -pcp."
+)
+EPLB = _feature(
+    Ability.EPLB, "expert load balancing", lambda usage: usage.has_eplb, "Remove --enable-eplb."
+)
+GPU_EXPERT_TRANSPORTS = _feature(
+    Ability.GPU_EXPERT_TRANSPORTS,
     "vLLM's GPU transports for experts",
-    _CUDA_ONLY,
+    _moves_experts_over_gpu_links,
     "Remove --all2all-backend, and the communicator from --eplb-config.",
 )
-ELASTIC_EP = Feature(
+ELASTIC_EP = _feature(
+    Ability.ELASTIC_EP,
     "elastic expert parallelism and micro-batching",
-    _CUDA_ONLY,
+    lambda usage: usage.has_elastic_ep or usage.has_micro_batches,
     "Remove --enable-elastic-ep, --enable-dbo and --ubatch-size.",
 )
 
 # Kernels and sizes
-TRITON_MLA = Feature(
+TRITON_MLA = _feature(
+    Ability.TRITON_MLA,
     "our Triton MLA kernels",
-    (COMPILED, REFUSED, ENGINE),
+    lambda usage: usage.is_mla and usage.mla_kernels == "triton",
     "Unset HWPLUGIN_MLA_BACKEND, or set it to torch.",
 )
-VLLM_ATTENTION = Feature(
+VLLM_ATTENTION = _feature(
+    Ability.VLLM_ATTENTION,
     "vLLM's own attention backends",
-    _CUDA_ONLY,
+    lambda usage: usage.names_attention_backend or (usage.is_mla and usage.mla_kernels == "vllm"),
     "Remove --attention-backend, and do not set HWPLUGIN_MLA_BACKEND to vllm.",
 )
-_BEYOND_ASCEND = (STOCK, REFUSED, UNTESTED)
-OTHER_BLOCK_SIZE = Feature(
-    f"a block size other than {ASCEND_BLOCK_SIZE}", _NOT_ASCEND, "Remove --block-size."
+OTHER_BLOCK_SIZE = _feature(
+    Ability.OTHER_BLOCK_SIZE,
+    f"a block size other than {ascend.BLOCK_SIZE}",
+    lambda usage: usage.block_size not in (None, ascend.BLOCK_SIZE),
+    "Remove --block-size.",
 )
-MANY_REQUESTS = Feature(
-    f"more than {ASCEND_MAX_REQUESTS} requests in a step", _BEYOND_ASCEND, "Lower --max-num-seqs."
+MANY_REQUESTS = _feature(
+    Ability.MANY_REQUESTS,
+    f"more than {ascend.MAX_REQUESTS} requests in a step",
+    lambda usage: usage.max_num_seqs > ascend.MAX_REQUESTS,
+    "Lower --max-num-seqs.",
 )
-LONG_CONTEXT = Feature(
-    f"more than {ASCEND_MAX_CONTEXT} tokens of context on one device",
-    _BEYOND_ASCEND,
+LONG_CONTEXT = _feature(
+    Ability.LONG_CONTEXT,
+    f"more than {ascend.MAX_CONTEXT} tokens of context on one device",
+    lambda usage: usage.max_model_len > ascend.MAX_CONTEXT * usage.dcp,
     "Lower --max-model-len, or raise -dcp for an MLA model.",
 )
 
 FEATURES = tuple(value for value in list(globals().values()) if isinstance(value, Feature))
-# Any use of these features' flags asks for them.
+# Those that a flag alone asks for, whatever the model and the layout.
 BY_FLAG = (LORA, SLEEP, ELASTIC_EP, KV_TRANSFER, VLLM_ATTENTION, SHARDED_SAMPLING, WATERMARKS)
+
+
+def used_by(usage: Usage) -> list[Feature]:
+    return [feature for feature in FEATURES if feature.is_used and feature.is_used(usage)]
+
+
+def refused(usage: Usage, chip: Chip) -> list[Feature]:
+    """The planner and the engine both refuse by this, and by nothing else of the table."""
+    return [feature for feature in used_by(usage) if feature.is_refused_by(chip)]

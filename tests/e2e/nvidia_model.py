@@ -1,7 +1,7 @@
 """Lets host workers run vLLM's NVIDIA class of the sparse models, with our CUDA attention layer."""
 
 from hwplugin.backends.host.worker import HostWorker
-from hwplugin.detect import Backend
+from hwplugin.hardware.records import Backend
 from hwplugin.patch import sparse
 from hwplugin.patch.registry import apply_patches
 

@@ -4,8 +4,8 @@ from types import ModuleType
 
 import pytest
 
-from hwplugin.detect import Backend
 from hwplugin.errors import InstallationError
+from hwplugin.hardware.records import Backend
 from hwplugin.patch.registry import ABSENT, Patch, Phase, apply_patches
 
 PATCH = Patch(

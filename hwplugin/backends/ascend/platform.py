@@ -8,8 +8,8 @@ from vllm.logger import init_logger
 
 from hwplugin import envs
 from hwplugin.backends.ascend.operators import contracts
-from hwplugin.detect import Backend
 from hwplugin.errors import UnsupportedError
+from hwplugin.hardware.ascend import RECORD
 from hwplugin.portable.platform import PortablePlatform
 from hwplugin.topology.support import USE_CUDA
 
@@ -23,16 +23,16 @@ logger = init_logger(f"vllm.{__name__}")
 class AscendPlatform(PortablePlatform):
     """Most of vLLM imports the platform, so the methods here import vLLM's modules late."""
 
-    hwplugin_backend = Backend.ASCEND
+    hwplugin_backend = RECORD.name
     worker_class = "hwplugin.backends.ascend.worker.AscendWorker"
-    has_fp8_caches = False
+    has_fp8_caches = RECORD.has_fp8_caches
 
     device_name = "npu"
-    device_type = "npu"
+    device_type = RECORD.device_type
     dispatch_key = "PrivateUse1"
-    dist_backend = "hccl"
+    dist_backend = RECORD.collectives
     device_control_env_var = envs.ASCEND_RT_VISIBLE_DEVICES.name
-    ray_device_key = "NPU"
+    ray_device_key = RECORD.vendor.resource
     ray_noset_device_env_vars = ("RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES",)
 
     @property

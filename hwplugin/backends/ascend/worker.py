@@ -8,22 +8,22 @@ from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker.utils import request_memory
 
-from hwplugin import envs
+from hwplugin import envs, moved
 from hwplugin.backends.ascend import affinity
 from hwplugin.backends.ascend.model_runner import NPUModelRunner
-from hwplugin.errors import BadInputError, UnsupportedError
+from hwplugin.errors import BadInputError
+from hwplugin.hardware.ascend import RECORD
+from hwplugin.hardware.records import Chip
 from hwplugin.portable.worker import PortableWorker
-from hwplugin.topology import support
 
 logger = init_logger(f"vllm.{__name__}")
 
-# Names mislead: the plain Ascend910B is a first-generation chip, and none is called 910C.
-A2_SOC_VERSIONS = range(220, 226)
-A3_SOC_VERSIONS = range(250, 256)
+__getattr__ = moved.old_names(__name__)
 
 
 class AscendWorker(PortableWorker):
     local_rank: int
+    chip: Chip
 
     def init_device(self) -> None:
         # Unlike on CUDA, a data-parallel engine is assigned only its own share of the devices.
@@ -32,6 +32,7 @@ class AscendWorker(PortableWorker):
         else:
             self.local_rank = self.parallel_config.get_local_gpu_index(self.local_rank)
         device = _claim_device(self.local_rank)
+        self.chip = _chip_of(device)
         if envs.ASCEND_BIND_CPUS.get():
             affinity.bind_to_npu(current_platform.device_id_to_physical_device_id(self.local_rank))
         self.local_rank = device.index  # off CUDA, vLLM's groups take it for the device's index
@@ -45,8 +46,11 @@ class AscendWorker(PortableWorker):
 
     def determine_available_memory(self) -> int:
         available = super().determine_available_memory()
+        elements = self.chip.limits.most_cache_elements
+        if elements is None:
+            return available
         layers = self.model_config.get_num_layers(self.parallel_config)
-        most = layers * support.ASCEND_MAX_CACHE_ELEMENTS * self.model_config.dtype.itemsize
+        most = layers * elements * self.model_config.dtype.itemsize
         if available > most:
             logger.info(
                 "hwplugin keeps each layer's cache under the 4 GiB that attention can index."
@@ -70,11 +74,12 @@ def _claim_device(local_rank: int) -> torch.device:
         )
     device = torch.device("npu", index)
     torch_npu.npu.set_device(device)
-    soc = torch_npu.npu.get_soc_version()
-    if soc not in A2_SOC_VERSIONS and soc not in A3_SOC_VERSIONS:
-        raise UnsupportedError(
-            f"{torch_npu.npu.get_device_name(device.index)} (SoC {soc}) is neither an A2 nor an A3 "
-            "chip, and lacks operators that hwplugin needs.",
-            "Serve with vllm-ascend on it, and set HWPLUGIN_BACKEND=off.",
-        )
     return device
+
+
+def _chip_of(device: torch.device) -> Chip:
+    soc = torch_npu.npu.get_soc_version()
+    for chip in RECORD.chips:
+        if soc in chip.soc_versions:
+            return chip
+    raise RECORD.refusal_of_chip(f"{torch_npu.npu.get_device_name(device.index)} (SoC {soc})")

@@ -7,7 +7,7 @@ from vllm.logger import init_logger
 from vllm.platforms import cuda
 
 from hwplugin.common.platform import PluginPlatform
-from hwplugin.detect import Backend
+from hwplugin.hardware.cuda import RECORD
 from hwplugin.topology.serving.options import PACKED_ON_SM120
 
 if TYPE_CHECKING:
@@ -23,11 +23,13 @@ STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
 class CudaPlatform(PluginPlatform, cuda.CudaPlatform):
     """Keeps vLLM's CUDA enum, on which its quantisation, MoE and collective kernels depend."""
 
-    hwplugin_backend = Backend.CUDA
+    hwplugin_backend = RECORD.name
     worker_class = "hwplugin.backends.cuda.worker.CudaWorker"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from hwplugin.common.checks.usage import refuse_unsupported_config  # imports much of vLLM
+
         parallel = vllm_config.parallel_config
         # That executor refuses every worker class but vLLM's own.
         if parallel.worker_cls == "auto" and CHECKPOINT_EXECUTOR in str(
@@ -37,6 +39,8 @@ class CudaPlatform(PluginPlatform, cuda.CudaPlatform):
         if vllm_config.model_config is not None and parallel.decode_context_parallel_size > 1:
             cls._keep_the_packed_cache(vllm_config)
         super().check_and_update_config(vllm_config)
+        if vllm_config.model_config is not None:
+            refuse_unsupported_config(vllm_config, cls.hwplugin_backend)
 
     @classmethod
     def _keep_the_packed_cache(cls, vllm_config: "VllmConfig") -> None:

@@ -7,7 +7,7 @@ import torch
 from vllm.logger import init_logger
 
 from hwplugin import envs
-from hwplugin.detect import Backend
+from hwplugin.hardware.host import RECORD
 from hwplugin.portable.platform import PortablePlatform
 
 if TYPE_CHECKING:
@@ -23,15 +23,15 @@ FIT_CONTEXT_TO_CACHE = -1
 class HostPlatform(PortablePlatform):
     """Most of vLLM imports the platform, so the methods here import vLLM's modules late."""
 
-    hwplugin_backend = Backend.HOST
+    hwplugin_backend = RECORD.name
     worker_class = "hwplugin.backends.host.worker.HostWorker"
 
     device_name = "cpu"  # vLLM makes a torch device from this name
-    device_type = "cpu"
+    device_type = RECORD.device_type
     dispatch_key = "CPU"
-    dist_backend = "gloo"
+    dist_backend = RECORD.collectives
     # vLLM can place a Ray worker only on an accelerator, so `ray start --num-gpus` counts workers.
-    ray_device_key = "GPU"
+    ray_device_key = RECORD.vendor.resource
     ray_noset_device_env_vars = ("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",)
 
     def __init__(self) -> None:

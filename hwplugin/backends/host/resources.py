@@ -11,7 +11,7 @@ from vllm.utils.torch_utils import available_cpu_count
 
 from hwplugin import envs
 from hwplugin.errors import BadInputError
-from hwplugin.topology.support import HOST_CACHE_SHARE_OF_FREE_MEMORY, HOST_MAX_CACHE_BYTES
+from hwplugin.hardware.host import HOST_CACHE_SHARE_OF_FREE_MEMORY, HOST_MAX_CACHE_BYTES
 
 LARGEST_REUSED_BYTES = 32 * MiB_bytes  # the most that glibc allows
 MAX_IDLE_HEAP_BYTES = 256 * MiB_bytes

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hwplugin import envs
-from hwplugin.detect import Backend
 from hwplugin.diagnostics.finding import Finding, Status
+from hwplugin.hardware.records import Backend
 
 BUSY_BELOW_FREE_SHARE = 0.9
 CUDA_VERSION_MAJOR = 1000  # NVML gives 13.0 as 13000

@@ -5,11 +5,12 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from hwplugin.detect import REINSTALL, Backend, rival_plugins
+from hwplugin.detect import REINSTALL, rival_plugins
 from hwplugin.diagnostics.finding import Finding, Status
 from hwplugin.diagnostics.installation import devices, machine
 from hwplugin.diagnostics.installation.versions import check_versions
 from hwplugin.errors import HwpluginError
+from hwplugin.hardware.catalogue import record_of
 from hwplugin.harness.isolation import call_isolated
 
 PROBES = "hwplugin.diagnostics.installation.probes"
@@ -40,8 +41,8 @@ class Doctor:
         driver = (yield from self._ask("driver", "nvidia_driver", "Repair the driver.")) or {}
         torch = yield from self._ask("import torch", "torch_devices", MEND_TORCH, backend)
         yield from devices.check_nvidia_driver(driver, torch and torch["cuda"])
-        if backend == Backend.ASCEND:
-            yield from devices.check_npu_driver(self._output_of("npu-smi", "info"))
+        if backend and (listing := record_of(backend).chip_listing):
+            yield from devices.check_npu_driver(self._output_of(*listing))
         opened = torch and torch["devices"]
         yield from devices.check_visible_ids(driver.get("uuids", []), opened, backend)
         if torch:
@@ -50,7 +51,7 @@ class Doctor:
         if backend and torch:
             yield from self._patches(backend)
         yield from machine.check_compilers(backend)
-        if backend == Backend.CUDA:
+        if backend and record_of(backend).has_vllms_kernels:
             yield machine.check_nvcc(self._output_of(machine.find_nvcc(), "--version"))
         yield from machine.check_limits()
         yield from machine.check_network()

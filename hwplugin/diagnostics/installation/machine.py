@@ -11,9 +11,9 @@ import psutil
 from packaging.version import Version
 
 from hwplugin import envs
-from hwplugin.detect import Backend
 from hwplugin.diagnostics.finding import Finding, Status
 from hwplugin.errors import BadInputError
+from hwplugin.hardware.catalogue import record_of
 from hwplugin.launch.network import is_own
 from hwplugin.topology.machines.devices import GIB
 
@@ -26,13 +26,14 @@ LEAST_OPEN_FILES = 8192  # each request is a socket
 
 def check_compilers(backend: str | None) -> Iterator[Finding]:
     missing = [name for name in ("gcc", "g++") if not shutil.which(name)]
-    if backend == Backend.CUDA and not Path(sysconfig.get_path("include"), "Python.h").exists():
+    compiles_triton = backend is not None and record_of(backend).has_vllms_kernels
+    if compiles_triton and not Path(sysconfig.get_path("include"), "Python.h").exists():
         missing.append("Python's headers")
     if not missing:
         yield Finding("compilers", Status.OK, "gcc and g++")
         return
     remedy = "Install them; on Debian, build-essential and python3-dev."
-    needed_by_triton = backend == Backend.CUDA and missing != ["g++"]
+    needed_by_triton = compiles_triton and missing != ["g++"]
     effect = (
         "Triton cannot launch a kernel" if needed_by_triton else "our C kernels cannot be built"
     )

@@ -3,13 +3,14 @@
 import contextlib
 import os
 import pkgutil
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Any
 
 import pynvml
 
-from hwplugin.detect import Backend, detect
+from hwplugin.detect import detect
 from hwplugin.errors import HwpluginError
+from hwplugin.hardware.catalogue import record_of
 from hwplugin.topology.machines.devices import GIB
 
 
@@ -22,11 +23,12 @@ def torch_devices(backend: str | None) -> dict[str, Any]:
     """Imports what the backend does, and adds on each visible device."""
     import torch
 
-    if backend == Backend.ASCEND:
-        import torch_npu  # noqa: F401
-    device_type = {"cuda": "cuda", "ascend": "npu"}.get(backend or "")
-    count = torch.get_device_module(device_type).device_count() if device_type else 0
-    devices = [_try_device(f"{device_type}:{index}") for index in range(count)]
+    devices = []
+    if backend and not (record := record_of(backend)).is_cpu:
+        if record.torch_extension:
+            import_module(record.torch_extension)
+        count = torch.get_device_module(record.device_type).device_count()
+        devices = [_try_device(f"{record.device_type}:{index}") for index in range(count)]
     return {"cuda": torch.version.cuda, "devices": devices}
 
 

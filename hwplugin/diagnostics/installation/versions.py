@@ -10,13 +10,11 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from hwplugin import envs
-from hwplugin.detect import (
-    find_cann_fault,
-    installed_version,
-    require_supported_vllm,
-)
+from hwplugin.detect import require_supported_vllm
 from hwplugin.diagnostics.finding import Finding, Status
 from hwplugin.errors import InstallationError
+from hwplugin.hardware.ascend_probe import find_cann_fault
+from hwplugin.hardware.software import installed_version
 
 OLDEST_CANN = Version("9.1.0")
 # Where releases of the toolkit have kept their version.

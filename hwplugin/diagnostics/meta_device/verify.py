@@ -10,6 +10,7 @@ import psutil
 
 from hwplugin import envs
 from hwplugin.errors import BadInputError, UnsupportedError
+from hwplugin.hardware.catalogue import record_of
 from hwplugin.harness.isolation import NoAnswerError, call_isolated
 from hwplugin.topology.files import read_bytes
 from hwplugin.topology.machines.devices import Device
@@ -81,8 +82,8 @@ def _interpret(answer: dict, case: Case, built_from: str, device: Device) -> Ver
     if fault := answer.get("failure"):
         raise UnsupportedError(f"The meta-device check broke down: {fault}.", NO_VERDICT)
     if limit := answer.get("backend_limit"):
-        if device.backend == "ascend":
-            cause = f"The host backend cannot stand in for ascend here ({limit})"
+        if stand_in := record_of(device.backend).meta_device_stand_in:
+            cause = f"The {stand_in} backend cannot stand in for {device.backend} here ({limit})"
             raise UnsupportedError(cause, NO_VERDICT)
         answer = {"valid": False, "error": limit}
     if "error" in answer:
@@ -91,14 +92,16 @@ def _interpret(answer: dict, case: Case, built_from: str, device: Device) -> Ver
 
 
 def _what_is_built(device: Device) -> str:
-    if device.backend == "cuda":
-        return f"Built for sm{device.capability} with hwplugin's cuda backend, without Humming."
-    if device.backend == "host":
-        return "Built with hwplugin's host backend."
-    return (
-        "Built with hwplugin's host backend, which shares its portable layer with ascend. "
-        "Ascend's own limits were not tried."
-    )
+    backend = device.backend
+    if stand_in := record_of(backend).meta_device_stand_in:
+        return (
+            f"Built with hwplugin's {stand_in} backend, which shares its portable layer with "
+            f"{backend}. {backend.capitalize()}'s own limits were not tried."
+        )
+    if device.capability:
+        card = f"sm{device.capability}"
+        return f"Built for {card} with hwplugin's {backend} backend, without Humming."
+    return f"Built with hwplugin's {backend} backend."
 
 
 def _copy_without_code(folder: Path, copy: Path) -> Path:
@@ -132,7 +135,7 @@ def _isolate(device: Device, scratch: Path) -> dict[str, str]:
         (scratch / library).symlink_to(stand_in)
     libraries = filter(None, (str(scratch), envs.LD_LIBRARY_PATH.get()))
     return {
-        "HWPLUGIN_BACKEND": "cuda" if device.backend == "cuda" else "host",
+        "HWPLUGIN_BACKEND": record_of(device.backend).meta_device_stand_in or device.backend,
         "VLLM_PLUGINS": "hwplugin",
         "LD_LIBRARY_PATH": ":".join(libraries),
         "CUDA_VISIBLE_DEVICES": "",

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from hwplugin import envs
-from hwplugin.detect import Backend
 from hwplugin.diagnostics.finding import redact
 from hwplugin.errors import BadInputError, HwpluginError
+from hwplugin.hardware.catalogue import record_of
 from hwplugin.harness import server
 from hwplugin.harness.isolation import NoAnswerError, call_isolated, stream_isolated
 
@@ -109,7 +109,7 @@ class SelfTest:
             envs.VLLM_HOST_IP.name: server.LOOPBACK,
             envs.VLLM_NO_USAGE_STATS.name: "1",
         }
-        if (self.backend, stage) == (Backend.HOST, "device"):
+        if stage == "device" and record_of(self.backend).is_cpu:
             settings[envs.TRITON_INTERPRET.name] = "1"
         return settings
 

@@ -1,16 +1,19 @@
 """The self-test's processes. Each stage yields once when it is ready, and then once an item."""
 
 import math
+import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib import import_module
 from typing import Any
 
 import torch
 
-from hwplugin.detect import Backend, detect
-from hwplugin.diagnostics.selftest import ascend, collectives, engine, kernels
+from hwplugin.detect import detect
+from hwplugin.diagnostics.selftest import collectives, engine
 from hwplugin.diagnostics.selftest.gaps import Check, Gap
 from hwplugin.diagnostics.selftest.runner import Outcome
 from hwplugin.errors import BadInputError, CommunicationError, HwpluginError, UnsupportedError
+from hwplugin.hardware.catalogue import record_of
 from hwplugin.harness.isolation import cause_in_own_output
 from hwplugin.harness.ranks import RankPool
 
@@ -26,7 +29,7 @@ def survey(devices: int) -> tuple[str, str, dict[str, list[str]]]:
             "Unset HWPLUGIN_BACKEND, or run `hwplugin doctor`.",
         )
     name = "CPU"
-    if backend != Backend.HOST:
+    if not record_of(backend).is_cpu:
         module = torch.get_device_module(_device(backend))
         if devices > (visible := module.device_count()):
             raise BadInputError(
@@ -66,20 +69,19 @@ def on_engine(backend: str, devices: int, names: list[str]) -> Iterator[Verdict 
     yield None
     dtypes = _dtypes(_device(backend))
     # The finest type, but several of vLLM's MLA kernels for CUDA take bfloat16 alone.
-    dtype = dtypes[0] if backend == Backend.CUDA else dtypes[-1]
+    dtype = dtypes[0] if record_of(backend).has_vllms_kernels else dtypes[-1]
     yield _judge(engine.compare_with_transformers, dtype, devices)
 
 
 def _device(backend: str) -> torch.device:
-    if backend == Backend.ASCEND:
-        import torch_npu  # noqa: F401
-
-        return torch.device("npu", 0)
-    return torch.device("cuda", 0) if backend == Backend.CUDA else torch.device("cpu")
+    record = record_of(backend)
+    if record.torch_extension:
+        import_module(record.torch_extension)
+    return torch.device(record.device_type if record.is_cpu else f"{record.device_type}:0")
 
 
 def _checks(backend: str) -> Mapping[str, Check]:
-    return {"cuda": kernels.ON_CUDA, "host": kernels.ON_HOST, "ascend": ascend.CHECKS}[backend]
+    return pkgutil.resolve_name(record_of(backend).selftest_items)
 
 
 def _dtypes(device: torch.device) -> list[str]:

@@ -2,7 +2,7 @@
 
 import pkgutil
 
-from hwplugin.detect import Backend
+from hwplugin.hardware.records import Backend
 from hwplugin.patch import platform
 from hwplugin.patch.registry import Registration, apply_patches
 from hwplugin.patch.worker import ascend, cuda, host_streams, portable, ranks

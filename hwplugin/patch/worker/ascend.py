@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from hwplugin.detect import Backend
+from hwplugin.hardware.records import Backend
 from hwplugin.patch.registry import Patch, Phase
 from hwplugin.patch.worker.portable import SAMPLER, SIGMOID_ROUTING, SOFTMAX_ROUTING
 

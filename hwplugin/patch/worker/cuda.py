@@ -1,6 +1,6 @@
 """The places where vLLM's CUDA code does not accept a subclass."""
 
-from hwplugin.detect import Backend
+from hwplugin.hardware.records import Backend
 from hwplugin.patch.registry import Patch, Phase
 
 PATCHES = (

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from hwplugin.detect import Backend
+from hwplugin.hardware.records import Backend
 from hwplugin.patch.registry import OPAQUE, Patch, Phase
 
 _STREAMS = "hwplugin.backends.host.streams"

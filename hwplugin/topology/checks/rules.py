@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hwplugin.topology import support
 from hwplugin.topology.case import (
     AMPERE,
     FP8_TRITON_CAPABILITY,
@@ -13,10 +12,11 @@ from hwplugin.topology.case import (
     Case,
     Problem,
 )
+from hwplugin.topology.checks.features import check_backend as check_backend
 from hwplugin.topology.checks.shard_rules import SLOW_KERNEL, quantised_shards
 from hwplugin.topology.models.model import CacheKind, Count, Split
 from hwplugin.topology.models.quantisation import Format
-from hwplugin.topology.serving.options import FP8_CACHES, PLAIN_CACHES
+from hwplugin.topology.serving.options import FP8_CACHES
 
 # Of FlashMLA's sparse kernel with an FP8 cache under DCP.
 SPARSE_FP8_HEADS_BELOW, SPARSE_FP8_GATHERED_HEADS = 32, 128
@@ -34,37 +34,6 @@ def check_layout(case: Case) -> list[Problem]:
     for rule in (_experts, _pipeline, _context_parallel, _sparse_attention, _cache_type, _context):
         found += rule(case)
     return list(dict.fromkeys(found))
-
-
-def check_backend(case: Case) -> list[Problem]:
-    """The engine asks vLLM's own config the same questions, in portable/limits.py."""
-    model, layout, options = case.model, case.layout, case.options
-    schemes = {m.scheme for kind in model.kinds for m in (*kind.matrices, kind.experts) if m}
-    formats = {scheme.format for scheme in schemes if scheme}
-    is_cache_quantised = case.cache_dtype not in PLAIN_CACHES
-    is_used = {
-        support.HYBRID: model.is_hybrid,
-        support.OTHER_SPARSE_MLA: model.is_sparse and not case.has_our_indexer,
-        support.OTHER_DRAFTS: not options.has_drafts
-        and options.speculative_config not in ("", *support.PORTABLE_DRAFT_METHODS),
-        support.DCP_WITHOUT_MLA: layout.dcp > 1 and not model.is_mla,
-        support.WEIGHT_OFFLOAD: options.cpu_offload_gb,
-        support.W8A8: formats == {Format.DYNAMIC_W8A8},
-        support.OTHER_QUANTISATION: model.quantisation and formats != {Format.DYNAMIC_W8A8},
-        support.FLOAT32: case.dtype_bytes > 2,
-        support.QUANTISED_MLA_CACHE: is_cache_quantised and model.is_mla,
-        support.QUANTISED_CACHE: is_cache_quantised and not model.is_mla,
-        support.OTHER_BLOCK_SIZE: options.block_size not in (None, support.ASCEND_BLOCK_SIZE),
-        support.LONG_CONTEXT: (options.max_model_len or 0)
-        > support.ASCEND_MAX_CONTEXT * layout.dcp,
-        support.EPLB: layout.eplb,
-        **{feature: options.flags.intersection(feature.flags) for feature in support.BY_FLAG},
-    }
-    return [
-        Problem("backend", f"{feature.refusal(case.backend)} {feature.remedy}")
-        for feature, used in is_used.items()
-        if used and feature.is_refused_on(case.backend)
-    ]
 
 
 def _remainder(count: int, ranks: int) -> str:
@@ -172,10 +141,9 @@ def _context_parallel(case: Case) -> Iterator[Problem]:
 
 
 def _sparse_attention(case: Case) -> Iterator[Problem]:
-    if case.model.is_sparse and case.backend == support.ASCEND and case.layout.dcp > 1:
-        message = "With DCP, Ascend runs sparse MLA in plain torch, which is slow on long prompts."
-        yield Problem(SLOW_KERNEL, message, is_warning=True)
-    if not case.model.is_sparse or case.backend != support.CUDA:
+    if case.model.is_sparse and case.layout.dcp > 1 and case.hardware.sparse_dcp_warning:
+        yield Problem(SLOW_KERNEL, case.hardware.sparse_dcp_warning, is_warning=True)
+    if not case.model.is_sparse or not case.hardware.has_vllms_kernels:
         return
     layout, card = case.layout, f"sm{case.capability}"
     refusal = Problem("sparse_mla", "", is_certain=False)
@@ -207,7 +175,7 @@ def _sparse_attention(case: Case) -> Iterator[Problem]:
 
 def _cache_type(case: Case) -> Iterator[Problem]:
     model, cache, block = case.model, case.cache_dtype, case.options.block_size or 0
-    is_cuda = case.backend == support.CUDA
+    is_cuda = case.hardware.has_vllms_kernels
     is_old_card = is_cuda and (case.capability or 0) < FP8_TRITON_CAPABILITY
     faults = {
         f"This model's attention kernel reads an FP8 cache from sm{FP8_TRITON_CAPABILITY} on, and "

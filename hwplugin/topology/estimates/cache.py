@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from hwplugin.topology import support
 from hwplugin.topology.case import HOPPER, WORKSTATION_BLACKWELL, Case, round_up
 from hwplugin.topology.models.model import SCALE_BYTES, Cache, CacheKind, Stage
 from hwplugin.topology.models.quantisation import ceil_div
@@ -22,7 +21,7 @@ def entry_bytes(case: Case, cache: Cache) -> int:
     if cache.kind is CacheKind.PACKED:
         return cache.width
     if cache.kind is CacheKind.INDEX:
-        is_plain = case.backend == support.ASCEND or case.dtype_bytes > 2
+        is_plain = not case.hardware.has_fp8_caches or case.dtype_bytes > 2
         return cache.width * case.dtype_bytes if is_plain else cache.width + SCALE_BYTES
     if cache.kind is CacheKind.STATE:
         return ceil_div(cache.width, tp)
@@ -71,11 +70,9 @@ class Paging:
 
 
 def paging(case: Case, stage: Stage, batch_tokens: int) -> Paging:
-    model, is_ascend = case.model, case.backend == support.ASCEND
-    frees_windows = not (is_ascend or model.has_chunked_attention)
-    block = case.options.block_size or (
-        support.ASCEND_BLOCK_SIZE if is_ascend else DEFAULT_BLOCK_SIZE
-    )
+    model = case.model
+    frees_windows = case.hardware.has_cache_groups and not model.has_chunked_attention
+    block = case.options.block_size or case.chip.limits.block_size or DEFAULT_BLOCK_SIZE
     layers: Counter[tuple[float, int]] = Counter()  # by bytes of a token and window
     states: Counter[int] = Counter()
     for kind, count in stage.layers:

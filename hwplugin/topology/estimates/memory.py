@@ -4,7 +4,7 @@ import bisect
 import math
 from dataclasses import dataclass
 
-from hwplugin.topology import support
+from hwplugin import moved
 from hwplugin.topology.case import Case
 from hwplugin.topology.estimates.cache import Paging, paging
 from hwplugin.topology.estimates.weights import LayerWeights, stage_bytes
@@ -13,7 +13,6 @@ from hwplugin.topology.models.model import Stage
 from hwplugin.topology.serving.options import LONGEST_THAT_FITS
 
 USEFUL_CONTEXT = 4096  # a layout that holds less does not fit, unless less was asked for
-PROFILED_UTILIZATION = 0.92  # vLLM's default where it does not size the cache by measuring
 
 # Rounded from published start-up logs. See docs/planner.md.
 RUNTIME_GIB = 0.6
@@ -22,10 +21,8 @@ COLLECTIVES_GIB = 1.8
 EXPERT_WORKSPACE_GIB = 3.4
 GATHERED_COPIES = 4  # of the other engines' tokens, in an expert layer under DP
 LEAST_OVERHEAD, MOST_OVERHEAD = 0.4, 1.5  # of the typical figure
-# At a utilisation near 1, the CUDA context and vLLM's margin come out of the budget.
-CUDA_RESERVE_GIB = 2
 
-HOST_PROCESS_GIB = 1.3
+__getattr__ = moved.old_names(__name__)
 
 
 @dataclass(frozen=True)
@@ -84,8 +81,8 @@ def batch_tokens(case: Case, device: Device) -> int:
 
 
 def most_context(case: Case) -> int:
-    if case.backend == support.ASCEND:
-        return min(case.model.context, support.ASCEND_MAX_CONTEXT * case.layout.dcp)
+    if most := case.chip.limits.most_context:
+        return min(case.model.context, most * case.layout.dcp)
     return case.model.context
 
 
@@ -93,9 +90,11 @@ def estimate_memory(
     case: Case, device: Device, stages: list[Stage], layers: list[LayerWeights], workers: int
 ) -> Memory:
     """`workers` are all those of a node, which on host share its memory."""
-    total = int(device.memory_gib * GIB) // (workers if case.backend == support.HOST else 1)
-    tokens, offload = batch_tokens(case, device), int(case.options.cpu_offload_gb * GIB)
-    budget, overhead = _budget(case, total), _overhead(case, tokens)
+    total = int(device.memory_gib * GIB) // (workers if case.hardware.memory.is_shared else 1)
+    tokens = batch_tokens(case, device)
+    offload = int(case.options.cpu_offload_gb * GIB)
+    budget = _budget(case, total)
+    overhead = _overhead(case, tokens)
     room = budget - overhead
     pools = []
     for stage in stages:
@@ -132,18 +131,18 @@ def estimate_memory(
 
 
 def _budget(case: Case, total: int) -> int:
-    utilization = case.options.gpu_memory_utilization
-    if case.backend == support.HOST or case.options.kv_cache_memory_bytes:
+    use = case.hardware.memory
+    if use.default_utilization is None or case.options.kv_cache_memory_bytes:
         return total
-    if case.backend == support.CUDA:
-        return min(int(total * (utilization or 1)), total - CUDA_RESERVE_GIB * GIB)
-    return int(total * (utilization or PROFILED_UTILIZATION))
+    utilization = case.options.gpu_memory_utilization or use.default_utilization
+    return min(int(total * utilization), total - int(use.reserve_gib * GIB))
 
 
 def _overhead(case: Case, tokens: int) -> int:
-    if case.backend == support.HOST:
-        return int(HOST_PROCESS_GIB * GIB)
-    has_experts, layout = bool(case.model.experts), case.layout
+    if fixed_gib := case.hardware.memory.fixed_overhead_gib:
+        return int(fixed_gib * GIB)
+    has_experts = bool(case.model.experts)
+    layout = case.layout
     growing = ACTIVATIONS_GIB + EXPERT_WORKSPACE_GIB * has_experts
     collectives = COLLECTIVES_GIB * (layout.tp > 1 or (has_experts and layout.dp > 1))
     gathered = has_experts * (layout.dp - 1) * tokens * case.model.hidden * case.dtype_bytes
@@ -154,10 +153,11 @@ def _overhead(case: Case, tokens: int) -> int:
 def _cache_bytes(case: Case, stage: Stage, free: int, workers: int) -> int:
     if asked := case.options.kv_cache_memory_bytes:
         return asked if asked <= free else free - asked
-    if case.backend == support.HOST:
-        share = int(free * support.HOST_CACHE_SHARE_OF_FREE_MEMORY)
-        return min(free, share, support.HOST_MAX_CACHE_BYTES // workers)
-    if case.backend == support.ASCEND:
+    use = case.hardware.memory
+    bounds = [free, int(free * use.cache_share)]
+    if use.most_cache_bytes:
+        bounds.append(use.most_cache_bytes // workers)
+    if elements := case.chip.limits.most_cache_elements:
         layers = sum(count for _, count in stage.layers)
-        return min(free, layers * support.ASCEND_MAX_CACHE_ELEMENTS * case.dtype_bytes)
-    return free
+        bounds.append(layers * elements * case.dtype_bytes)
+    return min(bounds)

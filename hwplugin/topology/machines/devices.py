@@ -3,12 +3,14 @@
 import difflib
 import json
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 import psutil
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from hwplugin.errors import BadInputError
+from hwplugin.hardware.catalogue import RECORDS
+from hwplugin.hardware.records import Backend
 from hwplugin.topology.files import read_json, validated
 
 CATALOGUE_FILE = Path(__file__).with_name("devices.json")
@@ -28,7 +30,8 @@ class Device(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str = Field(min_length=1)
-    backend: Literal["cuda", "ascend", "host"]
+    backend: Backend
+    chip: str | None = None  # one of the backend's; by default, its first
     memory_gib: Figure  # what torch reports as the total, which is below the label
     memory_gb_per_s: Figure
     tflops: Figure  # dense bf16
@@ -42,8 +45,12 @@ class Device(BaseModel):
 
     @model_validator(mode="after")
     def _check_figures_that_go_together(self) -> Self:
-        if (self.backend == "cuda") != (self.capability is not None):
+        record = RECORDS[self.backend]
+        if record.has_vllms_kernels != (self.capability is not None):
             raise ValueError("a cuda device, and no other, needs a capability such as 90")
+        chips = [chip.name for chip in record.chips]
+        if self.chip is not None and self.chip not in chips:
+            raise ValueError(f"the chip of a {self.backend} device is {' or '.join(chips)}")
         if self.island_size > 1 and "island_gb_per_s" not in self.model_fields_set:
             raise ValueError("an island_size above 1 needs island_gb_per_s")
         return self

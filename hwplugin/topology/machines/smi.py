@@ -1,6 +1,7 @@
 """Gets the output of nvidia-smi or npu-smi, from a file or from the tool, and reads it."""
 
 import contextlib
+import functools
 import re
 import shutil
 import subprocess
@@ -8,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from hwplugin.errors import BadInputError, InstallationError, UnsupportedError
+from hwplugin.hardware.catalogue import RECORDS
+from hwplugin.hardware.records import Backend, Chip
 from hwplugin.topology.files import read_bytes
 from hwplugin.topology.machines.fabric import Fabric
 from hwplugin.topology.machines.smi_tables import read_link_matrix, read_npu_table
@@ -73,6 +76,23 @@ def live_fabric() -> Fabric:
         "This machine shows no accelerator: neither nvidia-smi nor npu-smi is on PATH.",
         f"To read another machine, name {TOOL_OUTPUT}.",
     )
+
+
+@functools.cache
+def installed_chip(backend: Backend) -> Chip:
+    """By the vendor's tool, since a process that has opened a device cannot fork its workers.
+
+    Where the tool does not say, this is the backend's first chip, and a worker looks again.
+    """
+    record = RECORDS[backend]
+    name = ""
+    if record.chip_listing:
+        tool, *arguments = record.chip_listing
+        with contextlib.suppress(InstallationError, BadInputError):
+            name = parse_fabric(_run(tool, tuple(arguments)), source=tool).chip or ""
+    if record.refuses_chip_called(name):
+        raise record.refusal_of_chip(name)
+    return record.chip_called(name) or record.chip()
 
 
 def _run(tool: str, arguments: tuple[str, ...]) -> str:

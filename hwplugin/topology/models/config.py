@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hwplugin.errors import BadInputError
-from hwplugin.topology.files import read_json
+from hwplugin.topology.files import read_bytes, read_json
 from hwplugin.topology.serving.options import Options
 
 CONFIG_FILE = "config.json"
 MODELOPT_FILE = "hf_quant_config.json"
 MODELSLIM_FILE = "quant_model_description.json"
+MODULES_FILE = "modules.json"  # of sentence-transformers
+HAS_POOLING_MODULE = "hwplugin_has_pooling_module"  # a key that we add to the config
 TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 MAX_SIZE = 2**31  # of any count or width
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -80,13 +82,17 @@ class ModelFiles:
     config_path: Path
 
     def read(self) -> dict[str, Any]:
-        """The config, with the quantisation that only a file beside it declares."""
+        """The config, with what only the files beside it declare."""
         config = read_json(self.config_path, "a model's config.json")
         modelopt = self.config_path.with_name(MODELOPT_FILE)
         if "quantization_config" not in config and modelopt.is_file():
             config["quantization_config"] = read_json(modelopt, f"a ModelOpt {MODELOPT_FILE}")
         if self.config_path.with_name(MODELSLIM_FILE).is_file():
             config["quantization_config"] = {"quant_method": "modelslim"}
+        modules = self.config_path.with_name(MODULES_FILE)
+        if modules.is_file():
+            content = read_bytes(modules, f"a sentence-transformers {MODULES_FILE}")
+            config[HAS_POOLING_MODULE] = b'.Pooling"' in content
         return config
 
 
@@ -128,13 +134,14 @@ def _download(hub_id: str, revision: str | None) -> Path:
             f"{hub_id} is no folder here, and the hub did not give its {CONFIG_FILE}: {reason}",
             "Check the name, set HF_TOKEN for a gated model, or name a local copy.",
         ) from None
-    try:
-        hf_hub_download(hub_id, MODELOPT_FILE, revision=revision)
-    except errors.EntryNotFoundError:
-        return config_path  # most models have none
-    except Exception as error:
-        raise BadInputError(
-            f"The hub did not say whether {hub_id} has a {MODELOPT_FILE}: {type(error).__name__}.",
-            "Try again, or name a local copy.",
-        ) from None
+    for name in (MODELOPT_FILE, MODULES_FILE):
+        try:
+            hf_hub_download(hub_id, name, revision=revision)
+        except errors.EntryNotFoundError:
+            continue  # most models have neither
+        except Exception as error:
+            raise BadInputError(
+                f"The hub did not say whether {hub_id} has a {name}: {type(error).__name__}.",
+                "Try again, or name a local copy.",
+            ) from None
     return config_path

@@ -128,6 +128,8 @@ class Model:
     is_sparse: bool
     has_chunked_attention: bool
     doubts: tuple[str, ...]  # why the figures are only estimates
+    is_pooling: bool = False  # unless --runner says otherwise
+    is_encoder_decoder: bool = False
 
     @property
     def experts(self) -> Experts | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hwplugin.topology.models import feed_forward, mixers
-from hwplugin.topology.models.config import TEXT_CONFIGS, Section, wrong_value
+from hwplugin.topology.models.config import HAS_POOLING_MODULE, TEXT_CONFIGS, Section, wrong_value
 from hwplugin.topology.models.families import FAMILIES, UNKNOWN, Family
 from hwplugin.topology.models.model import CacheKind, Layer, Matrix, Model, Tower
 from hwplugin.topology.models.quantisation import (
@@ -20,6 +20,15 @@ MAX_ROPE_FACTOR = 1024
 CONTEXT_OF_A_SILENT_CONFIG = 2048
 # With the others, vLLM multiplies the context by the scaling factor.
 ROPE_TYPES_OF_STATED_LENGTH = ("su", "longrope", "llama3", "yarn", "deepseek_yarn")
+# How vLLM tells from an architecture's name that it pools, or that it generates after all.
+_POOLING_ENDINGS = (
+    *("Model", "MaskedLM", "ColBERT"),
+    *("Classification", "ForTextEncoding", "ForRewardModeling", "ForRanking", "ForRetrieval"),
+)
+_GENERATING_ENDINGS = (
+    *("ChatModel", "LMHeadModel", "ChatGLMModel", "NemotronLabsDiffusionModel"),
+    *("MiDashengLMModel", "MossAudioModel", "UltravoxModel"),
+)
 _PREFIXES = ("model.", "backbone.")
 _NESTED_PREFIXES = ("model.language_model.", "language_model.model.")
 _MLP_NAMES = ("block_sparse_moe", "feed_forward", "moe")
@@ -74,6 +83,14 @@ def read_model(config: Mapping[str, Any]) -> Model:
         is_sparse="index_topk" in text,
         has_chunked_attention="attention_chunk_size" in text,
         doubts=_doubts(architecture, quantisation),
+        is_pooling=top.get(False, HAS_POOLING_MODULE) or _is_named_as_pooling(architecture),
+        is_encoder_decoder=top.get(False, "is_encoder_decoder"),
+    )
+
+
+def _is_named_as_pooling(architecture: str) -> bool:
+    return architecture.endswith(_POOLING_ENDINGS) and not architecture.endswith(
+        _GENERATING_ENDINGS
     )
 
 

@@ -6,10 +6,13 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 from hwplugin.errors import BadInputError
 from hwplugin.topology.serving.layout import MAX_DEVICES
+from hwplugin.topology.serving.spelling import JsonObject, respell
+from hwplugin.topology.usage import DEFAULT_ALL_TO_ALL
 
 LONGEST_THAT_FITS = -1  # vLLM's `--max-model-len auto`
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla")
@@ -25,6 +28,40 @@ ROUGH_CACHES = (
     *(f"octave_{kind}" for kind in ("k3v4", "k3v3", "k3v3_compact")),
 )
 MAX_AMOUNT = 1_000_000
+# The keys of --speculative-config on how drafts are sampled and verified, with vLLM's defaults.
+DEFAULT_DRAFT_SAMPLING = MappingProxyType(
+    {
+        "rejection_sample_method": "standard",
+        "draft_sample_method": "greedy",
+        "enable_adaptive_verification": False,
+    }
+)
+_SWITCHES = (
+    "--language-model-only",
+    "--enforce-eager",
+    "--enable-lora",
+    "--enable-sleep-mode",
+    "--enable-batch-sharded-sampling",
+    "--enable-dbo",
+    "--enable-trace-replay",
+    "--use-fp64-gumbel",
+)
+_SIZES = ("--max-num-batched-tokens", "--max-num-seqs", "--block-size", "--kv-cache-memory-bytes")
+_AMOUNTS = ("--cpu-offload-gb", "--kv-offloading-size", "--offload-group-size", "--ubatch-size")
+_NAMES = (
+    "--revision",
+    "--runner",
+    "--convert",
+    "--attention-backend",
+    "--all2all-backend",
+    "--dcp-comm-backend",
+    "--spec-method",
+    "--spec-model",
+)
+_OBJECTS = ("--hf-overrides", "--kv-transfer-config", "--watermark-config")
+_DRAFT_SHORTHANDS = MappingProxyType(
+    {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+)
 _DTYPES = ("auto", "half", "float16", "bfloat16", "float", "float32")
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)([kmgKMG]?)")
 
@@ -47,6 +84,26 @@ class Options:
     revision: str | None = None
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
     flags: frozenset[str] = frozenset()  # the names of all that were given
+    runner: str = "auto"
+    convert: str = "auto"
+    max_num_seqs: int | None = None
+    enforce_eager: bool = False
+    enable_lora: bool = False
+    enable_sleep_mode: bool = False
+    enable_batch_sharded_sampling: bool = False
+    enable_dbo: bool = False
+    enable_trace_replay: bool = False
+    use_fp64_gumbel: bool = False
+    offload_group_size: float = 0
+    ubatch_size: float = 0
+    kv_offloading_size: float = 0
+    kv_transfer_config: Mapping[str, object] | None = None
+    watermark_config: Mapping[str, object] | None = None
+    attention_backend: str = "auto"
+    all2all_backend: str = DEFAULT_ALL_TO_ALL
+    dcp_comm_backend: str | None = None
+    eplb_communicator: str | None = None
+    draft_options: Mapping[str, object] = field(default_factory=dict)  # all of its JSON
 
     @property
     def has_drafts(self) -> bool:
@@ -59,7 +116,7 @@ class Options:
             doubts.append("The planner does not count a draft model")
         if self.kv_cache_dtype in ROUGH_CACHES:
             doubts.append(f"The planner counts a byte for each value of {self.kv_cache_dtype}")
-        if "--enable-lora" in self.flags:
+        if self.enable_lora:
             doubts.append("The planner does not count LoRA adapters")
         return doubts
 
@@ -69,35 +126,60 @@ class _Parser(argparse.ArgumentParser):
         raise BadInputError(f"Bad {message}.", "Correct it, or leave it out.")
 
 
-def read_options(words: Sequence[str]) -> Options:
-    """Words that the planner has no use for are left to vLLM."""
-    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+def build_parser() -> argparse.ArgumentParser:
+    """Like vLLM's, it takes any beginning of a flag that no other flag shares."""
+    parser = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
     parser.add_argument("--dtype", choices=_DTYPES)
     parser.add_argument(
         "--kv-cache-dtype", choices=(*PLAIN_CACHES, *FP8_CACHES, SPARSE_NVFP4_CACHE, *ROUGH_CACHES)
     )
     parser.add_argument("--max-model-len", type=_context)
     parser.add_argument("--gpu-memory-utilization", "--device-memory-utilization", type=_share)
-    parser.add_argument("--cpu-offload-gb", type=_amount)
-    parser.add_argument("--language-model-only", action=argparse.BooleanOptionalAction)
     parser.add_argument("--mm-encoder-tp-mode", choices=("weights", "data"))
-    for flag in ("--max-num-batched-tokens", "--block-size", "--kv-cache-memory-bytes"):
-        parser.add_argument(flag, type=_size)
-    parser.add_argument("--speculative-config", "-sc", type=_method)
-    parser.add_argument("--speculative-config.method", "--spec-method", dest="speculative_config")
-    parser.add_argument("--eplb-config", type=_redundant_experts)
-    parser.add_argument("--eplb-config.num-redundant-experts", dest="eplb_config", type=_size)
     parser.add_argument("--quantization", "-q")
-    parser.add_argument("--revision")
-    parser.add_argument("--hf-overrides", type=_json_object)
-    words = [_dashed(word) for word in words]
-    flags = frozenset(re.split("[=.]", word)[0] for word in words if word.startswith("--"))
-    return Options(**vars(parser.parse_known_args(words)[0]), flags=flags)
+    parser.add_argument("--spec-tokens", type=_size)
+    parser.add_argument("--speculative-config", "-sc", type=_settings)
+    parser.add_argument("--attention-config", "-ac", type=_settings)
+    parser.add_argument("--eplb-config", type=_eplb_settings)
+    for flag in _SWITCHES:
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction)
+    for flags, kind in (
+        (_SIZES, _size),
+        (_AMOUNTS, _amount),
+        (_NAMES, str),
+        (_OBJECTS, _json_object),
+    ):
+        for flag in flags:
+            parser.add_argument(flag, type=kind)
+    return parser
 
 
-def _dashed(word: str) -> str:
-    flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+def read_options(words: Sequence[str]) -> Options:
+    """Words that the planner has no use for are left to vLLM."""
+    words = respell(words)
+    flags = frozenset(word.partition("=")[0] for word in words if word.startswith("--"))
+    given = vars(build_parser().parse_known_args(words)[0])
+
+    drafts = given.pop("speculative_config", {})
+    drafts |= {key: given.pop(flag) for flag, key in _DRAFT_SHORTHANDS.items() if flag in given}
+    eplb = given.pop("eplb_config", {})
+    if backend := given.pop("attention_config", {}).get("backend"):
+        given.setdefault("attention_backend", str(backend))
+    return Options(
+        **given,
+        flags=flags,
+        speculative_config=_draft_method(drafts),
+        draft_options=drafts,
+        eplb_config=eplb.get("num_redundant_experts") or 0,
+        eplb_communicator=eplb.get("communicator"),
+    )
+
+
+def _draft_method(drafts: JsonObject) -> str:
+    if not drafts:
+        return ""
+    by_model = "ngram" if drafts.get("model") in ("ngram", "[ngram]") else "draft_model"
+    return str(drafts.get("method") or by_model)
 
 
 def _size(text: str) -> int:
@@ -127,19 +209,20 @@ def _share(text: str) -> float:
     return float(text)
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def _json_object(text: str) -> JsonObject:
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(content := json.loads(text), dict):
             return content
     raise argparse.ArgumentTypeError("it is not a JSON object")
 
 
-def _method(text: str) -> str:
-    return str(_json_object(text).get("method", "draft_model"))
+def _settings(text: str) -> JsonObject:
+    return {key.replace("-", "_"): value for key, value in _json_object(text).items()}
 
 
-def _redundant_experts(text: str) -> int:
-    count = _json_object(text).get("num_redundant_experts") or 0
+def _eplb_settings(text: str) -> JsonObject:
+    settings = _settings(text)
+    count = settings.get("num_redundant_experts") or 0
     if type(count) is not int or not 0 <= count <= MAX_DEVICES:
         raise argparse.ArgumentTypeError("its num_redundant_experts is not a count")
-    return count
+    return settings

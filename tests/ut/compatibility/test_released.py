@@ -12,6 +12,8 @@ from tests import emulator, stub_driver
 from tests.environment import REPOSITORY, child_environment
 from tests.ut.compatibility.surface import RELEASED, accepts_every_call_of
 
+MODULES = [old for old in MOVED if ":" not in old]
+NAMES = [old.split(":") for old in MOVED if ":" in old]
 WITHOUT_A_ROW = """
 import runpy, sys
 from hwplugin import moved
@@ -50,7 +52,7 @@ def test_a_deleted_row_is_noticed():
 
 
 def test_the_table_holds_only_released_paths_whose_files_are_gone():
-    for old in MOVED:
+    for old in MODULES:
         assert f"hwplugin.{old}" in RELEASED
         assert not list((REPOSITORY / "hwplugin").glob(old.replace(".", "/") + ".py"))
         assert not (REPOSITORY / "hwplugin" / old.replace(".", "/")).exists()
@@ -58,10 +60,13 @@ def test_the_table_holds_only_released_paths_whose_files_are_gone():
 
 def test_we_use_no_old_path_ourselves():
     """The table would hide one that was forgotten."""
-    spellings = [rf"hwplugin\.{re.escape(old)}\b" for old in MOVED]
-    spellings += [rf"\b{old.replace('.', '/')}\.py" for old in MOVED]
-    for package, _, module in (old.rpartition(".") for old in MOVED):
+    spellings = [rf"hwplugin\.{re.escape(old)}\b" for old in MODULES]
+    spellings += [rf"\b{old.replace('.', '/')}\.py" for old in MODULES]
+    for package, _, module in (old.rpartition(".") for old in MODULES):
         spellings.append(rf"from hwplugin\.{package} import (?:\([^)]*|.*)(?<!as )\b{module}\b")
+    for module, name in NAMES:
+        spellings.append(rf"\b{module.rpartition('.')[2]}\.{name}\b")
+        spellings.append(rf"from hwplugin\.{module} import (?:\([^)]*|.*)\b{name}\b")
     old_path = re.compile("|".join(spellings))
     files = [REPOSITORY / "README.md", REPOSITORY / "pyproject.toml"]
     for folder in ("hwplugin", "tests", "docs", "scripts"):

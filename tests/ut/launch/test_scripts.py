@@ -11,9 +11,9 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from hwplugin.errors import BadInputError
+from hwplugin.hardware.host import HOST_MAX_CACHE_BYTES
 from hwplugin.launch.plan import save_plan
 from hwplugin.launch.scripts import Format, script
-from hwplugin.topology.support import HOST_MAX_CACHE_BYTES
 from tests.e2e.hosts import wait_until
 from tests.ut.launch.plans import HWPLUGIN, StandIns, plan_for
 

@@ -1,26 +1,18 @@
-"""The capability table, against the manual and the code that refuses by it."""
+"""The capability table, against the manual and the chips' records."""
 
-import json
 from dataclasses import replace
 
 import pytest
-from vllm import EngineArgs
 
 from hwplugin.cli.support import markdown_table
-from hwplugin.errors import UnsupportedError
-from hwplugin.portable import limits
+from hwplugin.hardware import host
+from hwplugin.hardware.abilities import Ability
+from hwplugin.hardware.catalogue import RECORDS
 from hwplugin.topology import support
+from hwplugin.topology.usage import Usage
 from tests.environment import REPOSITORY
-from tests.ut.topology.configs import MLA
 
-REFUSED = {feature for feature in support.FEATURES if support.REFUSED in feature.levels}
-
-
-@pytest.fixture(scope="module")
-def config(tmp_path_factory, plugin_undone_afterwards):
-    folder = tmp_path_factory.mktemp("model")
-    (folder / "config.json").write_text(json.dumps(MLA))
-    return EngineArgs(str(folder), skip_tokenizer_init=True).create_engine_config()
+CHIPS = [chip for record in RECORDS.values() for chip in record.chips]
 
 
 def test_the_docs_table_is_current():
@@ -28,15 +20,21 @@ def test_the_docs_table_is_current():
     assert f"\n\n{markdown_table()}\n" in manual, "paste `hwplugin support --markdown` into it"
 
 
-def test_every_refusal_is_enforced_and_has_a_remedy(config):
-    assert {*limits.features_used(config), support.MEDIA} == REFUSED
-    assert all(feature.remedy for feature in REFUSED)
-    assert not any(feature.is_refused_on(support.CUDA) for feature in support.FEATURES)
+def test_every_ability_has_one_feature():
+    assert [feature.ability for feature in support.FEATURES] == list(Ability)
 
 
-def test_a_cell_decides_the_refusal(config, monkeypatch):
-    limits.refuse_unsupported_config(config, support.HOST)
-    refused = replace(support.OTHER_BLOCK_SIZE, levels=(support.REFUSED,) * 3)
-    monkeypatch.setattr(support, "OTHER_BLOCK_SIZE", refused)
-    with pytest.raises(UnsupportedError, match="host backend does not support a block size"):
-        limits.refuse_unsupported_config(config, support.HOST)
+@pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.name)
+def test_every_refusal_is_enforced_and_has_a_remedy(chip):
+    listed = [ability for abilities in chip.support.values() for ability in abilities]
+    assert len(listed) == len(set(listed))
+    for feature in (one for one in support.FEATURES if one.is_refused_by(chip)):
+        assert feature.remedy
+        assert feature.is_used or feature is support.MEDIA, "which is refused in a request"
+
+
+def test_a_chips_record_decides_the_refusal():
+    usage = Usage(is_mla=True, block_size=16)
+    assert support.refused(usage, host.CPU) == []
+    lesser = replace(host.CPU, support={support.ENGINE: (Ability.MLA,)})
+    assert support.refused(usage, lesser) == [support.OTHER_BLOCK_SIZE]

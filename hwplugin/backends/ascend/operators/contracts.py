@@ -5,9 +5,9 @@ The rules are from op-plugin's docs/zh/custom_APIs. torch_npu checks few of them
 
 import torch
 
-from hwplugin.topology import support
+from hwplugin.hardware import ascend
 
-BLOCK_SIZE = support.ASCEND_BLOCK_SIZE
+BLOCK_SIZE = ascend.BLOCK_SIZE
 HALF_TYPES = (torch.bfloat16, torch.float16)
 CACHE_TYPES = ("auto", "float16", "bfloat16")
 

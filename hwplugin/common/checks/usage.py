@@ -1,0 +1,98 @@
+"""Puts vLLM's own config to the capability table, before any worker starts."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from hwplugin.common.attn.selection import has_our_indexer
+from hwplugin.errors import UnsupportedError
+from hwplugin.hardware.catalogue import record_of
+from hwplugin.topology import support
+from hwplugin.topology.machines.smi import installed_chip
+from hwplugin.topology.models.config import MODELSLIM_FILE
+from hwplugin.topology.serving.options import DEFAULT_DRAFT_SAMPLING, PLAIN_CACHES
+from hwplugin.topology.usage import Drafts, Usage, Weights
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+
+def refuse_unsupported_config(config: "VllmConfig", backend: str) -> None:
+    chip = installed_chip(record_of(backend).name)
+    for feature in support.refused(usage_of(config), chip):
+        raise UnsupportedError(feature.refusal(backend), feature.remedy)
+
+
+def usage_of(config: "VllmConfig") -> Usage:
+    model = config.model_config
+    cache = config.cache_config
+    parallel = config.parallel_config
+    offload = config.offload_config
+    return Usage(
+        is_mla=model.use_mla,
+        is_sparse=bool(getattr(model.hf_text_config, "index_topk", None)),
+        has_our_indexer=has_our_indexer(model),
+        is_hybrid=model.is_hybrid or model.is_attention_free,
+        is_encoder_decoder=model.is_encoder_decoder,
+        is_pooling=model.runner_type == "pooling",
+        weights=_weights(model),
+        is_float32=model.dtype == torch.float32,
+        has_quantised_cache=cache.cache_dtype not in PLAIN_CACHES,
+        block_size=cache.block_size,
+        max_model_len=model.max_model_len,
+        max_num_seqs=config.scheduler_config.max_num_seqs,
+        drafts=_drafts(config),
+        has_graphs=bool(config.compilation_config.cudagraph_mode),
+        has_lora=config.lora_config is not None,
+        has_sleep_mode=model.enable_sleep_mode,
+        offloads_weights=bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
+        transfers_cache=bool(config.kv_transfer_config or cache.kv_offloading_size),
+        has_watermarks=bool(config.watermark_config),
+        has_float64_noise=model.use_fp64_gumbel,
+        has_sharded_sampling=bool(parallel.enable_batch_sharded_sampling),
+        names_attention_backend=bool(config.attention_config.backend),
+        dcp=parallel.decode_context_parallel_size,
+        pcp=parallel.prefill_context_parallel_size,
+        dcp_comm_backend=parallel.dcp_comm_backend,
+        has_eplb=parallel.enable_eplb,
+        eplb_communicator=parallel.eplb_config.communicator,
+        all2all_backend=parallel.all2all_backend,
+        has_elastic_ep=parallel.enable_elastic_ep,
+        has_micro_batches=parallel.use_ubatching,
+    )
+
+
+def _drafts(config: "VllmConfig") -> Drafts | None:
+    drafts = config.speculative_config
+    if drafts is None:
+        return None
+    differs = any(getattr(drafts, key) != usual for key, usual in DEFAULT_DRAFT_SAMPLING.items())
+    return Drafts(
+        method=drafts.method,
+        has_several_modules=drafts.use_multi_module_mtp(),
+        has_own_sampling=differs or config.model_config.enable_trace_replay,
+    )
+
+
+def _weights(model: "ModelConfig") -> Weights:
+    if (Path(model.model) / MODELSLIM_FILE).is_file():  # config.json may not say so
+        return Weights.MODELSLIM
+    if not model.quantization:
+        return Weights.PLAIN
+    if model.quantization != "compressed-tensors":
+        return Weights.OTHER
+    settings = model.model_arch_config.quantization_config or {}
+    groups = (settings.get("config_groups") or {}).values()
+    is_w8a8 = not settings.get("kv_cache_scheme") and all(map(_is_dynamic_int8, groups))
+    return Weights.DYNAMIC_W8A8 if is_w8a8 else Weights.OTHER
+
+
+def _is_dynamic_int8(group: Mapping[str, Mapping[str, object] | None]) -> bool:
+    weights = group.get("weights") or {}
+    inputs = group.get("input_activations") or {}
+    return bool(inputs.get("dynamic")) and all(
+        (side.get("type"), side.get("num_bits"), side.get("symmetric", True)) == ("int", 8, True)
+        for side in (weights, inputs)
+    )

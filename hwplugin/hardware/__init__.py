@@ -1,0 +1,1 @@
+"""One record for each backend and each chip. Shared code reads these, and never tests a name."""

@@ -1,0 +1,62 @@
+"""What a chip may be able to serve, and the levels of evidence that it does.
+
+`topology/support.py` words each ability, and says which models and flags ask for it.
+"""
+
+from enum import Enum, StrEnum, auto
+
+
+class Level(StrEnum):
+    """The evidence for one ability on one chip. docs/support.md explains each."""
+
+    ENGINE = "engine"
+    EMULATED = "emulated"
+    COMPILED = "compiled"
+    STOCK = "stock"
+    UNTESTED = "untested"
+    REFUSED = "refused"
+    ABSENT = "-"
+
+
+class Ability(Enum):
+    DENSE = auto()
+    MLA = auto()
+    SPARSE_MLA = auto()
+    OTHER_SPARSE_MLA = auto()
+    HYBRID = auto()
+    ENCODER_DECODER = auto()
+    POOLING = auto()
+    MEDIA = auto()
+    FLOAT32 = auto()
+    W8A8 = auto()
+    MODELSLIM = auto()
+    OTHER_QUANTISATION = auto()
+    QUANTISED_MLA_CACHE = auto()
+    QUANTISED_CACHE = auto()
+    SAMPLING = auto()
+    DRAFTS = auto()
+    OTHER_DRAFTS = auto()
+    LORA = auto()
+    SLEEP = auto()
+    WEIGHT_OFFLOAD = auto()
+    KV_TRANSFER = auto()
+    WATERMARKS = auto()
+    SHARDED_SAMPLING = auto()
+    FLOAT64_NOISE = auto()
+    GRAPHS = auto()
+    GRAPHS_WITH_DRAFTS = auto()
+    GRAPHS_WITH_LAUNCH_MODES = auto()
+    PARALLEL = auto()
+    NODES = auto()
+    DCP = auto()
+    DCP_WITHOUT_MLA = auto()
+    VLLM_ALL_TO_ALL_MERGE = auto()
+    PCP = auto()
+    EPLB = auto()
+    GPU_EXPERT_TRANSPORTS = auto()
+    ELASTIC_EP = auto()
+    TRITON_MLA = auto()
+    VLLM_ATTENTION = auto()
+    OTHER_BLOCK_SIZE = auto()
+    MANY_REQUESTS = auto()
+    LONG_CONTEXT = auto()

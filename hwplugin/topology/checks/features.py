@@ -1,0 +1,92 @@
+"""Puts a model's config and the flags to the capability table, as the engine does vLLM's config."""
+
+from hwplugin.topology import support
+from hwplugin.topology.case import Case, Problem
+from hwplugin.topology.models.model import Model
+from hwplugin.topology.models.quantisation import Format
+from hwplugin.topology.serving.options import (
+    DEFAULT_DRAFT_SAMPLING,
+    LONGEST_THAT_FITS,
+    PLAIN_CACHES,
+)
+from hwplugin.topology.usage import Drafts, Usage, Weights
+
+
+def check_backend(case: Case) -> list[Problem]:
+    return [
+        Problem("backend", f"{feature.refusal(case.backend)} {feature.remedy}")
+        for feature in support.refused(usage_of(case), case.chip)
+    ]
+
+
+def usage_of(case: Case) -> Usage:
+    model = case.model
+    options = case.options
+    graphs = case.hardware.graphs_switch
+    # With no --max-model-len, the judge says which one the layout needs, and a plan sets it.
+    asked = options.max_model_len or 0
+    return Usage(
+        is_mla=model.is_mla,
+        is_sparse=model.is_sparse,
+        has_our_indexer=case.has_our_indexer,
+        is_hybrid=model.is_hybrid,
+        is_encoder_decoder=model.is_encoder_decoder,
+        is_pooling=_is_pooling(case),
+        weights=_weights(model),
+        is_float32=case.dtype_bytes > 2,
+        has_quantised_cache=case.cache_dtype not in PLAIN_CACHES,
+        block_size=options.block_size,
+        max_model_len=model.context if asked == LONGEST_THAT_FITS else asked,
+        max_num_seqs=options.max_num_seqs or 0,
+        drafts=_drafts(case),
+        has_graphs=graphs is not None and graphs.get() and not options.enforce_eager,
+        has_lora=options.enable_lora,
+        has_sleep_mode=options.enable_sleep_mode,
+        offloads_weights=bool(options.cpu_offload_gb or options.offload_group_size),
+        transfers_cache=bool(options.kv_transfer_config is not None or options.kv_offloading_size),
+        has_watermarks=options.watermark_config is not None,
+        has_float64_noise=options.use_fp64_gumbel,
+        has_sharded_sampling=options.enable_batch_sharded_sampling,
+        names_attention_backend=options.attention_backend.lower() != "auto",
+        dcp=case.layout.dcp,
+        dcp_comm_backend=options.dcp_comm_backend,
+        has_eplb=case.layout.eplb,
+        eplb_communicator=options.eplb_communicator,
+        all2all_backend=options.all2all_backend,
+        has_micro_batches=options.enable_dbo or options.ubatch_size > 1,
+    )
+
+
+def _is_pooling(case: Case) -> bool:
+    if case.options.runner != "auto":
+        return case.options.runner == "pooling"
+    return case.options.convert not in ("auto", "none") or case.model.is_pooling
+
+
+def _weights(model: Model) -> Weights:
+    if not model.quantisation:
+        return Weights.PLAIN
+    if model.quantisation == "modelslim":
+        return Weights.MODELSLIM
+    parts = (part for kind in model.kinds for part in (*kind.matrices, kind.experts) if part)
+    formats = {part.scheme.format for part in parts if part.scheme}
+    return Weights.DYNAMIC_W8A8 if formats == {Format.DYNAMIC_W8A8} else Weights.OTHER
+
+
+def _drafts(case: Case) -> Drafts | None:
+    options = case.options
+    if not options.speculative_config:
+        return None
+    given = options.draft_options
+    differs = any(given.get(key, usual) != usual for key, usual in DEFAULT_DRAFT_SAMPLING.items())
+    has_several_modules = (
+        options.has_drafts
+        and len(case.model.draft_layers) > 1
+        and given.get("num_speculative_tokens") != 1
+        and not given.get("index_share_for_mtp_iteration")
+    )
+    return Drafts(
+        method="mtp" if options.has_drafts else options.speculative_config,
+        has_several_modules=has_several_modules,
+        has_own_sampling=differs or options.enable_trace_replay,
+    )

@@ -1,0 +1,54 @@
+"""Rewrites the words of a `vllm serve` command as vLLM does before it parses them."""
+
+import contextlib
+import json
+import re
+from collections.abc import Sequence
+
+from hwplugin.errors import BadInputError
+
+MAX_KEY_DEPTH = 32
+_DOTTED = re.compile(r"(--?[A-Za-z][\w-]*)\.([^=]*)(?:=(.*))?", re.DOTALL)
+
+JsonObject = dict[str, object]
+
+
+def respell(words: Sequence[str]) -> list[str]:
+    """With dashes for a flag's underscores, and its dotted keys as one JSON object at the end."""
+    plain: list[str] = []
+    objects: dict[str, JsonObject] = {}
+    remaining = iter(map(_dashed, words))
+    for word in remaining:
+        if not (dotted := _DOTTED.fullmatch(word)):
+            plain.append(word)
+            continue
+        flag, path, text = dotted.groups()
+        text = next(remaining, None) if text is None else text
+        keys = path.removesuffix("+").split(".")
+        if text is None or len(keys) > MAX_KEY_DEPTH:
+            raise BadInputError(
+                f"A dotted key of {flag} has no value, or more than {MAX_KEY_DEPTH} parts.",
+                "Correct it, or leave it out.",
+            )
+        value = text.split(",") if path.endswith("+") else _json_or_text(text)
+        _insert(objects.setdefault(flag, {}), keys, value)
+    return plain + [word for flag, value in objects.items() for word in (flag, json.dumps(value))]
+
+
+def _dashed(word: str) -> str:
+    return re.sub(r"^--[^.=]*", lambda flag: flag[0].replace("_", "-"), word)
+
+
+def _json_or_text(text: str) -> object:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text
+
+
+def _insert(holder: JsonObject, keys: Sequence[str], value: object) -> None:
+    for key in keys[:-1]:
+        inner = holder.get(key)
+        if not isinstance(inner, dict):
+            inner = holder[key] = {}
+        holder = inner
+    holder[keys[-1]] = value

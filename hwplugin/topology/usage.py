@@ -1,0 +1,72 @@
+"""What a deployment asks of its backend, in plain values.
+
+The planner fills this record from a model's config and the flags, and the engine from vLLM's own
+config. Each feature's predicate reads nothing else, so the two cannot judge it differently.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from hwplugin import envs
+
+DEFAULT_ALL_TO_ALL = "allgather_reducescatter"
+
+
+class Weights(Enum):
+    PLAIN = auto()
+    DYNAMIC_W8A8 = auto()
+    MODELSLIM = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drafts:
+    method: str
+    has_several_modules: bool = False
+    has_own_sampling: bool = False  # any option on how drafts are sampled or verified
+
+
+def _has_launch_mode() -> bool:
+    return envs.TASK_QUEUE_ENABLE.get() == "2" or envs.ASCEND_LAUNCH_BLOCKING.get() == "1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """The defaults are those of a dense bf16 model, served with no flag."""
+
+    is_mla: bool = False
+    is_sparse: bool = False
+    has_our_indexer: bool = False
+    is_hybrid: bool = False
+    is_encoder_decoder: bool = False
+    is_pooling: bool = False
+    weights: Weights = Weights.PLAIN
+    is_float32: bool = False
+
+    has_quantised_cache: bool = False
+    block_size: int | None = None  # None leaves it to the backend
+    max_model_len: int = 0
+    max_num_seqs: int = 0
+    drafts: Drafts | None = None
+    has_graphs: bool = False
+    has_lora: bool = False
+    has_sleep_mode: bool = False
+    offloads_weights: bool = False
+    transfers_cache: bool = False
+    has_watermarks: bool = False
+    has_float64_noise: bool = False
+    has_sharded_sampling: bool = False
+    names_attention_backend: bool = False
+
+    dcp: int = 1
+    pcp: int = 1
+    dcp_comm_backend: str | None = None
+    has_eplb: bool = False
+    eplb_communicator: str | None = None
+    all2all_backend: str = DEFAULT_ALL_TO_ALL
+    has_elastic_ep: bool = False
+    has_micro_batches: bool = False
+
+    mla_kernels: str = field(default_factory=envs.MLA_BACKEND.get)
+    dcp_merge: str = field(default_factory=envs.DCP_MERGE.get)
+    has_launch_mode: bool = field(default_factory=_has_launch_mode)

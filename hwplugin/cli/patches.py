@@ -4,21 +4,18 @@ from dataclasses import asdict
 from typing import Any
 
 from hwplugin.cli.output import JsonFlag, print_json, print_table
-from hwplugin.patch import platform, sparse, worker
+from hwplugin.patch import catalogue, worker
 from hwplugin.patch.registry import Patch, Phase, Registration
 
 
 def patches(as_json: JsonFlag = False) -> None:
     """List the patches, and the classes registered through vLLM's own hooks."""
-    patched = [
-        _describe(patch)
-        for patch in (*platform.PATCHES, *platform.RAY_PATCHES, *worker.PATCHES, *sparse.PATCHES)
-    ]
+    patched = [_describe(patch) for patch in catalogue.PATCHES]
     registered = [
         {**_describe(registration), "phase": phase}
         for phase, registrations in (
-            (Phase.PLATFORM, platform.ATTENTION_BACKENDS),
-            (Phase.WORKER, (*worker.KERNEL_TABLES, *worker.LAYERS, *worker.LINEAR_KERNELS)),
+            (Phase.PLATFORM, catalogue.ATTENTION_BACKENDS),
+            (Phase.WORKER, (*worker.KERNEL_TABLES, *catalogue.LAYERS, *catalogue.LINEAR_KERNELS)),
         )
         for registration in registrations
     ]

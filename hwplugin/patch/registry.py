@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Self
 
-from hwplugin.detect import REINSTALL, Backend
+from hwplugin.detect import REINSTALL
 from hwplugin.errors import InstallationError
+from hwplugin.hardware.records import Backend
 
 # Stands for a signature where Python cannot report one, as for classes written in C.
 OPAQUE = "(...)"
@@ -128,3 +129,13 @@ class Registration:
     name: str
     path: str  # package.module.attribute, as vLLM spells class paths
     backends: frozenset[Backend]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Installs:
+    """What one backend puts into vLLM."""
+
+    patches: tuple[Patch, ...] = ()
+    attention_backends: tuple[Registration, ...] = ()
+    layers: tuple[Registration, ...] = ()  # each named after the vLLM class that it stands in for
+    linear_kernels: tuple[Registration, ...] = ()  # each named after the kind of layer it serves

@@ -1,5 +1,6 @@
 """What a sparse MLA model needs. Other models are spared the import of these targets."""
 
+from hwplugin.hardware.catalogue import PORTABLE
 from hwplugin.hardware.records import Backend
 from hwplugin.patch.registry import Patch, Phase
 
@@ -9,7 +10,7 @@ PATCHES = (
         target="vllm.model_executor.models.deepseek_v2:Indexer",
         replacement="hwplugin.common.attn.indexer:Indexer",
         phase=Phase.MODEL,
-        backends=frozenset({Backend.HOST, Backend.ASCEND}),
+        backends=PORTABLE,
         signature="(vllm_config, config, hidden_size, q_lora_rank, quant_config, cache_config, "
         "topk_indices_buffer, prefix, is_inplace_rope)",
         reason="It always quantises to fp8, and has no form for a plugin's device.",
@@ -20,7 +21,7 @@ PATCHES = (
         target="vllm.model_executor.models.deepseek_v2:DeepseekV2ForCausalLM.model_cls",
         replacement="hwplugin.portable.attn.sparse_model:PipelinedSparseModel",
         phase=Phase.MODEL,
-        backends=frozenset({Backend.HOST, Backend.ASCEND}),
+        backends=PORTABLE,
         signature="(args, vllm_config, prefix, kwargs)",
         reason="A stage that starts on a layer without an indexer would attend to stale tokens.",
         removable_when="it hands the choice on, as vLLM's NVIDIA model does.",

@@ -13,7 +13,7 @@ from vllm.utils.network_utils import get_ip
 from hwplugin import envs
 from hwplugin.backends.host.worker import HostWorker
 from hwplugin.kernels.mla.tune_file import tuned_card
-from hwplugin.patch import worker as worker_patches
+from hwplugin.patch.catalogue import WORKER_PATCHES
 from tests.e2e.dcp_probe import DcpProbe
 from tests.e2e.kernel_probe import KernelProbe
 from tests.e2e.npu_probe import NpuProbe
@@ -32,7 +32,7 @@ class Probe(DcpProbe, KernelProbe, NpuProbe):
             for cache in self.model_runner.kv_caches
         }
         backend = getattr(type(current_platform), "hwplugin_backend", None)
-        ours = {patch.target for patch in worker_patches.PATCHES if backend in patch.backends}
+        ours = {patch.target for patch in WORKER_PATCHES if backend in patch.backends}
         return {
             "worker": type(self).__name__,
             "runner": type(self.model_runner).__name__,
@@ -40,7 +40,7 @@ class Probe(DcpProbe, KernelProbe, NpuProbe):
             "attention": sorted({x.attn_backend.get_name() for x in self._attention_layers()}),
             "patches_in_wrong_state": [
                 patch.name
-                for patch in worker_patches.PATCHES
+                for patch in WORKER_PATCHES
                 if patch.is_applied() != (patch.target in ours)
             ],
             "cache_bytes": sum(storages.values()),

@@ -150,7 +150,7 @@ def describe_classes(config):
     from vllm.utils.import_utils import resolve_obj_by_qualname
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    from hwplugin.patch import worker as worker_patches
+    from hwplugin.patch.catalogue import WORKER_PATCHES
 
     wrapper = WorkerWrapperBase(rpc_rank=0)
     ranks = {"local_rank": 0, "rank": 0, "distributed_init_method": ""}
@@ -168,7 +168,7 @@ def describe_classes(config):
         is type(communicator),
         "dcp": dcp,
         "is_cuda": current_platform.is_cuda(),
-        "applied_patches": [patch.name for patch in worker_patches.PATCHES if patch.is_applied()],
+        "applied_patches": [patch.name for patch in WORKER_PATCHES if patch.is_applied()],
         "classes": [
             [f"{cls.__module__}.{cls.__name__}" for cls in type(instance).__mro__]
             for instance in (current_platform, wrapper.worker, runner, communicator)

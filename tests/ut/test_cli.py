@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hwplugin.patch import platform, sparse, worker
+from hwplugin.patch import catalogue
 from tests.environment import child_environment
 
 
@@ -44,10 +44,7 @@ def test_env_shows_a_bad_value_beside_the_rest():
 
 def test_patches_lists_every_record():
     report = json.loads(hwplugin("patches", "--json").stdout)
-    names = [
-        patch.name
-        for patch in (*platform.PATCHES, *platform.RAY_PATCHES, *worker.PATCHES, *sparse.PATCHES)
-    ]
+    names = [patch.name for patch in catalogue.PATCHES]
     assert [patch["name"] for patch in report["patches"]] == names
     assert all(patch["reason"] and patch["removable_when"] for patch in report["patches"])
     assert "HWPLUGIN_TRITON_MLA" in [entry["name"] for entry in report["registrations"]]

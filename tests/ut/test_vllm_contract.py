@@ -18,7 +18,7 @@ import vllm
 import hwplugin
 from hwplugin.common.checks import requests
 from hwplugin.common.parallel import dcp
-from hwplugin.patch import platform, sparse, worker
+from hwplugin.patch import catalogue, platform
 from hwplugin.patch.registry import ABSENT, OPAQUE, signature_of
 from tests import emulator
 from tests.environment import REPOSITORY, child_environment
@@ -28,11 +28,7 @@ HAS_TORCH_NPU = importlib.util.find_spec("torch_npu") is not None
 UNIMPORTABLE = ("hwplugin.backends.cuda.platform",)
 if not HAS_TORCH_NPU:
     UNIMPORTABLE += ("hwplugin.backends.ascend", "torch_npu")
-PATCHES = [
-    patch
-    for patch in (*platform.PATCHES, *platform.RAY_PATCHES, *worker.PATCHES, *sparse.PATCHES)
-    if not patch.replacement.startswith(UNIMPORTABLE)
-]
+PATCHES = [patch for patch in catalogue.PATCHES if not patch.replacement.startswith(UNIMPORTABLE)]
 NODES = [
     node
     for path in (REPOSITORY / "hwplugin").rglob("*.py")
@@ -162,10 +158,10 @@ def test_a_patch_fits_its_target_and_can_be_undone(patch):
 
 
 def test_registered_names_are_the_ones_that_vllm_looks_up():
-    for attention in platform.ATTENTION_BACKENDS:
+    for attention in catalogue.ATTENTION_BACKENDS:
         if not attention.path.startswith(UNIMPORTABLE):
             assert pkgutil.resolve_name(attention.path).get_name() == attention.name
-    for layer in worker.LAYERS:
+    for layer in catalogue.LAYERS:
         if not layer.path.startswith(UNIMPORTABLE):
             assert vllm_bases(pkgutil.resolve_name(layer.path))[0].__name__ == layer.name
 

@@ -16,6 +16,7 @@ from hwplugin.backends.ascend import graphs
 from hwplugin.backends.ascend.attn.paging import StepLengths, split_cache
 from hwplugin.backends.ascend.operators import contracts, ops
 from hwplugin.backends.ascend.operators.fallback import is_fused
+from hwplugin.backends.ascend.patches import ASCEND_MLA, ASCEND_SPARSE_MLA
 from hwplugin.common.attn.mla import (
     DecodeQuery,
     PluginMLABackend,
@@ -24,7 +25,6 @@ from hwplugin.common.attn.mla import (
     PluginMLAMetadataBuilder,
 )
 from hwplugin.common.attn.selection import own_mla, require
-from hwplugin.patch.platform import ASCEND_MLA, ASCEND_SPARSE_MLA
 from hwplugin.portable.attn.mla_prefill import TorchMLAPrefill
 from hwplugin.topology.support import USE_CUDA
 

@@ -134,8 +134,8 @@ class AscendPlatform(PortablePlatform):
         num_heads: int | None = None,
     ) -> str:
         from hwplugin.backends.ascend.mla import choose_mla_backend
+        from hwplugin.backends.ascend.patches import ASCEND_ATTENTION
         from hwplugin.common.attn.selection import require
-        from hwplugin.patch.platform import ASCEND_ATTENTION
 
         if attn_selector_config.use_mla:
             return choose_mla_backend(attn_selector_config)

@@ -3,10 +3,11 @@
 from typing import TYPE_CHECKING
 
 from hwplugin import envs
+from hwplugin.backends.host.patches import HOST_ATTENTION
 from hwplugin.common.attn.selection import require
 from hwplugin.errors import UnsupportedError
 from hwplugin.kernels import host_decode
-from hwplugin.patch.platform import HOST_ATTENTION, TORCH_ATTENTION
+from hwplugin.patch.platform import TORCH_ATTENTION
 from hwplugin.portable.attn.gqa import TorchAttentionBackend, TorchAttentionImpl
 
 if TYPE_CHECKING:

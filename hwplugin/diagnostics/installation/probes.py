@@ -4,6 +4,7 @@ import contextlib
 import os
 import pkgutil
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from typing import Any
 
 import pynvml
@@ -11,6 +12,7 @@ import pynvml
 from hwplugin.detect import detect
 from hwplugin.errors import HwpluginError
 from hwplugin.hardware.catalogue import record_of
+from hwplugin.patch.registry import Phase
 from hwplugin.topology.machines.devices import GIB
 
 
@@ -76,7 +78,7 @@ def moved_targets(backend: str) -> list[str]:
     """Loads the platform as vLLM does, and then looks at all that a worker would replace."""
     from vllm.platforms import current_platform
 
-    from hwplugin.patch import platform, sparse, worker
+    from hwplugin.patch import catalogue, worker
 
     if getattr(type(current_platform), "hwplugin_backend", None) != backend:
         raise HwpluginError(
@@ -84,9 +86,9 @@ def moved_targets(backend: str) -> list[str]:
             "Add hwplugin to VLLM_PLUGINS or unset that, or else reinstall hwplugin.",
         )
     faults = []
-    for patch in (*platform.PATCHES, *worker.PATCHES, *sparse.PATCHES):
+    for patch in catalogue.PATCHES:
         try:
-            if backend in patch.backends:
+            if backend in patch.backends and (patch.phase is not Phase.RAY or find_spec("ray")):
                 patch.check()
         except HwpluginError as error:
             faults.append(error.cause)

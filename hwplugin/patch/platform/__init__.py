@@ -1,14 +1,16 @@
 """What every vLLM process needs: the front end, the engine core and the workers."""
 
-from hwplugin import envs
-from hwplugin.detect import SUPPORTED_VLLM, Backend
+from hwplugin import envs, moved
+from hwplugin.detect import SUPPORTED_VLLM
+from hwplugin.hardware.catalogue import WITH_TRITON
+from hwplugin.hardware.records import Backend
 from hwplugin.patch.platform import distributed
 from hwplugin.patch.registry import Registration, apply_patches
 
 TRITON_MLA = Registration(
     "HWPLUGIN_TRITON_MLA",
     "hwplugin.common.attn.mla_triton.TritonMLABackend",
-    frozenset({Backend.CUDA, Backend.HOST}),
+    WITH_TRITON,
 )
 TORCH_MLA = Registration(
     "HWPLUGIN_TORCH_MLA",
@@ -18,7 +20,7 @@ TORCH_MLA = Registration(
 TRITON_SPARSE_MLA = Registration(
     "HWPLUGIN_TRITON_SPARSE_MLA",
     "hwplugin.common.attn.sparse_mla_triton.TritonSparseMLABackend",
-    frozenset({Backend.CUDA, Backend.HOST}),
+    WITH_TRITON,
 )
 TORCH_SPARSE_MLA = Registration(
     "HWPLUGIN_TORCH_SPARSE_MLA",
@@ -30,46 +32,26 @@ TORCH_ATTENTION = Registration(
     "hwplugin.portable.attn.gqa.TorchAttentionBackend",
     frozenset({Backend.HOST}),
 )
-HOST_ATTENTION = Registration(
-    "HWPLUGIN_HOST_ATTN",
-    "hwplugin.backends.host.attention.HostAttentionBackend",
-    frozenset({Backend.HOST}),
-)
-ASCEND_ATTENTION = Registration(
-    "HWPLUGIN_ASCEND_ATTN",
-    "hwplugin.backends.ascend.attn.gqa.AscendAttentionBackend",
-    frozenset({Backend.ASCEND}),
-)
-ASCEND_MLA = Registration(
-    "HWPLUGIN_ASCEND_MLA",
-    "hwplugin.backends.ascend.mla.AscendMLABackend",
-    frozenset({Backend.ASCEND}),
-)
-ASCEND_SPARSE_MLA = Registration(
-    "HWPLUGIN_ASCEND_SPARSE_MLA",
-    "hwplugin.backends.ascend.attn.sparse_mla.AscendSparseMLABackend",
-    frozenset({Backend.ASCEND}),
-)
-ATTENTION_BACKENDS = (
+SHARED_ATTENTION_BACKENDS = (
     TRITON_MLA,
     TORCH_MLA,
     TRITON_SPARSE_MLA,
     TORCH_SPARSE_MLA,
     TORCH_ATTENTION,
-    HOST_ATTENTION,
-    ASCEND_ATTENTION,
-    ASCEND_MLA,
-    ASCEND_SPARSE_MLA,
 )
 
 PATCHES = (*distributed.STORE_PATCHES, distributed.RAY_SETTINGS)
 RAY_PATCHES = (distributed.RAY_STORE,)
+
+__getattr__ = moved.old_names(__name__)
 
 
 def activate(backend: Backend) -> None:
     """Safe to call again, as happens in a forked process."""
     import vllm.envs
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    from hwplugin.patch.catalogue import ATTENTION_BACKENDS
 
     apply_patches(PATCHES, backend)
     _send_settings_to_ray()

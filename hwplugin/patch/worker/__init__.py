@@ -2,44 +2,23 @@
 
 import pkgutil
 
+from hwplugin import moved
+from hwplugin.hardware.catalogue import PORTABLE
 from hwplugin.hardware.records import Backend
 from hwplugin.patch import platform
 from hwplugin.patch.registry import Registration, apply_patches
-from hwplugin.patch.worker import ascend, cuda, host_streams, portable, ranks
+from hwplugin.patch.worker import portable, ranks
 
-_HOST = frozenset({Backend.HOST})
-_ASCEND = frozenset({Backend.ASCEND})
-_PORTABLE = portable.BACKENDS
-_NPU = "hwplugin.backends.ascend"
-
-PATCHES = (
-    *ranks.PATCHES,
-    *cuda.PATCHES,
-    *host_streams.PATCHES,
-    *portable.PATCHES,
-    *ascend.PATCHES,
-)
+SHARED_PATCHES = (*ranks.PATCHES, *portable.PATCHES)
 
 # Mappings from the name of one of vLLM's Triton kernels to its torch form.
 KERNEL_TABLES = (
-    Registration("runner kernels", "hwplugin.portable.runner_kernels.KERNEL_OVERRIDES", _PORTABLE),
-    Registration("attention kernels", "hwplugin.portable.attn.mla_ops.KERNEL_OVERRIDES", _PORTABLE),
-    Registration("DCP kernels", "hwplugin.portable.attn.dcp_ops.KERNEL_OVERRIDES", _PORTABLE),
+    Registration("runner kernels", "hwplugin.portable.runner_kernels.KERNEL_OVERRIDES", PORTABLE),
+    Registration("attention kernels", "hwplugin.portable.attn.mla_ops.KERNEL_OVERRIDES", PORTABLE),
+    Registration("DCP kernels", "hwplugin.portable.attn.dcp_ops.KERNEL_OVERRIDES", PORTABLE),
 )
-# Each is named after the vLLM class that it stands in for.
-LAYERS = (
-    Registration("UnquantizedFusedMoEMethod", "hwplugin.backends.host.moe.HostMoEMethod", _HOST),
-    Registration("UnquantizedFusedMoEMethod", f"{_NPU}.fused.moe.AscendMoEMethod", _ASCEND),
-    Registration("SiluAndMul", f"{_NPU}.fused.layers.AscendSiluAndMul", _ASCEND),
-    Registration("RotaryEmbedding", f"{_NPU}.fused.layers.AscendRotary", _ASCEND),
-    Registration("Llama3RotaryEmbedding", f"{_NPU}.fused.layers.AscendLlama3Rotary", _ASCEND),
-    Registration("YaRNScalingRotaryEmbedding", f"{_NPU}.fused.layers.AscendYarnRotary", _ASCEND),
-    Registration(
-        "DeepseekScalingRotaryEmbedding", f"{_NPU}.fused.layers.AscendDeepseekRotary", _ASCEND
-    ),
-)
-# Each is named after the kind of quantised linear layer that it serves.
-LINEAR_KERNELS = (Registration("int8", f"{_NPU}.fused.w8a8.AscendInt8Linear", _ASCEND),)
+
+__getattr__ = moved.old_names(__name__)
 
 
 def activate(backend: Backend) -> None:
@@ -47,8 +26,10 @@ def activate(backend: Backend) -> None:
     from vllm.model_executor.custom_op import CustomOp, op_registry_oot
     from vllm.triton_utils.dispatcher import register_kernels
 
+    from hwplugin.patch.catalogue import LAYERS, LINEAR_KERNELS, WORKER_PATCHES
+
     platform.activate(backend)
-    apply_patches(PATCHES, backend)
+    apply_patches(WORKER_PATCHES, backend)
     for table in KERNEL_TABLES:
         if backend in table.backends:
             register_kernels(

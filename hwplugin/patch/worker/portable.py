@@ -2,10 +2,11 @@
 
 from functools import partial
 
-from hwplugin.detect import Backend
+from hwplugin.hardware.catalogue import PORTABLE
+from hwplugin.hardware.records import Backend
 from hwplugin.patch.registry import ABSENT, Patch, Phase
 
-BACKENDS = frozenset({Backend.HOST, Backend.ASCEND})
+BACKENDS = PORTABLE
 _portable_patch = partial(Patch, phase=Phase.WORKER, backends=BACKENDS)
 _operator_patch = partial(
     _portable_patch, removable_when="vLLM lets a platform supply this operator."

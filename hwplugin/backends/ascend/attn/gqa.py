@@ -11,8 +11,8 @@ from hwplugin.backends.ascend import graphs
 from hwplugin.backends.ascend.attn.paging import StepLengths, split_cache
 from hwplugin.backends.ascend.operators import contracts, ops
 from hwplugin.backends.ascend.operators.fallback import is_fused
+from hwplugin.backends.ascend.patches import ASCEND_ATTENTION
 from hwplugin.kernels.paged_attention import attend_many_queries
-from hwplugin.patch.platform import ASCEND_ATTENTION
 from hwplugin.portable.attn.gqa import (
     TorchAttentionBackend,
     TorchAttentionImpl,

@@ -7,9 +7,9 @@ from vllm.v1.attention.backend import AttentionLayer
 
 from hwplugin.backends.ascend.mla import SplitLatentCache, pad_heads
 from hwplugin.backends.ascend.operators import contracts, ops
+from hwplugin.backends.ascend.patches import ASCEND_SPARSE_MLA
 from hwplugin.common.attn.mla import DecodeQuery
 from hwplugin.common.attn.sparse_mla import SparseMetadata, SparseMLAImpl, TorchSparseMLABackend
-from hwplugin.patch.platform import ASCEND_SPARSE_MLA
 
 
 def _requests(metadata: SparseMetadata) -> ops.PagedRequests:

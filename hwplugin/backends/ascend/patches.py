@@ -1,9 +1,9 @@
-"""Where vLLM's runner and layers name CUDA, and an NPU has its own way."""
+"""What Ascend puts into vLLM, where its runner and layers name CUDA and an NPU has its own way."""
 
 from functools import partial
 
 from hwplugin.hardware.records import Backend
-from hwplugin.patch.registry import Patch, Phase
+from hwplugin.patch.registry import Installs, Patch, Phase, Registration
 from hwplugin.patch.worker.portable import SAMPLER, SIGMOID_ROUTING, SOFTMAX_ROUTING
 
 _OURS = "hwplugin.backends.ascend"
@@ -92,4 +92,27 @@ PATCHES = (
         reason="It chooses among vLLM's own int8 expert kernels alone.",
         removable_when="a platform can register an int8 expert kernel.",
     ),
+)
+
+
+def _ours(name: str, path: str) -> Registration:
+    return Registration(name, f"{_OURS}.{path}", _ASCEND)
+
+
+ASCEND_ATTENTION = _ours("HWPLUGIN_ASCEND_ATTN", "attn.gqa.AscendAttentionBackend")
+ASCEND_MLA = _ours("HWPLUGIN_ASCEND_MLA", "mla.AscendMLABackend")
+ASCEND_SPARSE_MLA = _ours("HWPLUGIN_ASCEND_SPARSE_MLA", "attn.sparse_mla.AscendSparseMLABackend")
+
+INSTALLS = Installs(
+    patches=PATCHES,
+    attention_backends=(ASCEND_ATTENTION, ASCEND_MLA, ASCEND_SPARSE_MLA),
+    layers=(
+        _ours("UnquantizedFusedMoEMethod", "fused.moe.AscendMoEMethod"),
+        _ours("SiluAndMul", "fused.layers.AscendSiluAndMul"),
+        _ours("RotaryEmbedding", "fused.layers.AscendRotary"),
+        _ours("Llama3RotaryEmbedding", "fused.layers.AscendLlama3Rotary"),
+        _ours("YaRNScalingRotaryEmbedding", "fused.layers.AscendYarnRotary"),
+        _ours("DeepseekScalingRotaryEmbedding", "fused.layers.AscendDeepseekRotary"),
+    ),
+    linear_kernels=(_ours("int8", "fused.w8a8.AscendInt8Linear"),),
 )

@@ -1,15 +1,16 @@
-"""vLLM's runner uses torch's streams and events directly. On the CPU there are none."""
+"""What host puts into vLLM. Its runner uses torch's streams and events, and a CPU has none."""
 
 from functools import partial
 
 from hwplugin.hardware.records import Backend
-from hwplugin.patch.registry import OPAQUE, Patch, Phase
+from hwplugin.patch.registry import OPAQUE, Installs, Patch, Phase, Registration
 
+_HOST = frozenset({Backend.HOST})
 _STREAMS = "hwplugin.backends.host.streams"
 _stream_patch = partial(
     Patch,
     phase=Phase.WORKER,
-    backends=frozenset({Backend.HOST}),
+    backends=_HOST,
     removable_when="vLLM's runner asks the platform for its streams and events.",
 )
 
@@ -78,3 +79,12 @@ PATCHES = (
         reason="Pipeline parallelism ties tensors to its stream, which CPU tensors refuse.",
     ),
 )
+
+HOST_ATTENTION = Registration(
+    "HWPLUGIN_HOST_ATTN", "hwplugin.backends.host.attention.HostAttentionBackend", _HOST
+)
+_EXPERTS = Registration(
+    "UnquantizedFusedMoEMethod", "hwplugin.backends.host.moe.HostMoEMethod", _HOST
+)
+
+INSTALLS = Installs(patches=PATCHES, attention_backends=(HOST_ATTENTION,), layers=(_EXPERTS,))

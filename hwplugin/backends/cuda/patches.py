@@ -1,7 +1,7 @@
 """The places where vLLM's CUDA code does not accept a subclass."""
 
 from hwplugin.hardware.records import Backend
-from hwplugin.patch.registry import Patch, Phase
+from hwplugin.patch.registry import Installs, Patch, Phase
 
 PATCHES = (
     Patch(
@@ -16,3 +16,5 @@ PATCHES = (
         removable_when="it builds the class that the platform names.",
     ),
 )
+
+INSTALLS = Installs(patches=PATCHES)

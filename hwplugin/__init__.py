@@ -1,10 +1,32 @@
-"""vLLM's entry points. Importing this package loads neither torch nor vLLM."""
+"""vLLM's entry points, and the planner's `check` and `plan`.
+
+Importing this package loads neither torch nor vLLM.
+"""
 
 import sys
+from typing import TYPE_CHECKING
 
 from hwplugin.moved import OldPathImporter
 
+if TYPE_CHECKING:
+    from hwplugin.api.functions import check, plan
+
+__all__ = ["activate", "check", "plan", "register_platform"]
+
 sys.meta_path.append(OldPathImporter())
+
+
+def __getattr__(name: str) -> object:
+    """The planner is imported when it is asked for, since vLLM and the kernels do without it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from hwplugin.api import functions
+
+    return getattr(functions, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def register_platform() -> str | None:

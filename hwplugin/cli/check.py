@@ -1,23 +1,18 @@
 """`hwplugin check`: the verdict on one layout."""
 
-import json
-import tempfile
-from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from hwplugin.api.answers import judge_layout, notes
+from hwplugin.api.results import gib
 from hwplugin.cli import verdicts
 from hwplugin.cli.output import EXIT_FAILED, JsonFlag, print_json
 from hwplugin.cli.question import Question, asks_a_question
-from hwplugin.cli.verdicts import gib
-from hwplugin.diagnostics.meta_device.verify import Verification, verify
-from hwplugin.topology import planner
+from hwplugin.diagnostics.meta_device.verify import Verification
 from hwplugin.topology.estimates.memory import Memory
 from hwplugin.topology.judge import Judge, Verdict
-from hwplugin.topology.models.config import CONFIG_FILE, ModelFiles
-from hwplugin.topology.serving.layout import MAX_DEVICES, Layout
+from hwplugin.topology.serving.layout import Layout
 
 BAR_WIDTH = 40
 
@@ -34,54 +29,17 @@ def check(
     as_json: JsonFlag = False,
 ) -> None:
     """Judge one layout. Without --nodes, there are as many nodes as it needs."""
-    cluster, files = question.cluster(), question.files()
-    judge = question.judge(files, cluster)
-    span, per_node = question.nodes_per_replica, cluster.devices_per_node
-    layout = question.wishes().layout(question.tp or 1, span, per_node)
-    if question.nodes is None:
-        judge = _with_enough_nodes(judge, layout)
-    verdict = judge.judge(layout)
-    smallest, nearest = planner.smallest(judge, [verdict]), []
-    if not verdict.works:
-        others = (one.layout for one in planner.on_any_number_of_nodes(judge))
-        most = question.nodes * per_node if question.nodes else MAX_DEVICES
-        nearest = planner.nearest(layout, (one for one in others if one.devices <= most))
-    verification = None
-    if ask_vllm:
-        verification = _verify(files, judge, layout, question, trust_remote_code)
-
+    answer = judge_layout(question, ask_vllm, trust_remote_code)
+    verdict = answer.verdict
+    verification = answer.verification
     if as_json:
-        report = verdicts.verdict_json(verdict, nearest)
-        report["fewest_devices"] = smallest and smallest.layout.devices
-        report["notes"] = verdicts.notes(judge)
-        print_json(report | ({"verify": asdict(verification)} if verification else {}))
+        print_json(answer.result().to_dict())
     else:
-        _print(judge, verdict, nearest, smallest)
+        _print(answer.judge, verdict, answer.nearest, answer.smallest)
         if verification:
             _print_verification(verification, verdict)
     if not verdict.works or (verification and not verification.valid):
         raise typer.Exit(EXIT_FAILED)
-
-
-def _with_enough_nodes(judge: Judge, layout: Layout) -> Judge:
-    replicas = judge.replicas or 1
-    roomy = replace(judge, cluster=replace(judge.cluster, nodes=MAX_DEVICES), replicas=replicas)
-    placement = roomy.place(layout)
-    groups = 1 if placement.objection() else -(-replicas // placement.side_by_side)
-    nodes = groups * placement.nodes_per_replica
-    return replace(judge, cluster=replace(judge.cluster, nodes=nodes))
-
-
-def _verify(
-    files: ModelFiles, judge: Judge, layout: Layout, question: Question, trust_remote_code: bool
-) -> Verification:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = files.config_path.parent
-        if files.config_path.name != CONFIG_FILE:
-            folder = Path(scratch)
-            (folder / CONFIG_FILE).write_text(json.dumps(files.read()))
-        arguments = question.serve_arguments()
-        return verify(folder, judge.cluster.device, layout, arguments, trust_remote_code)
 
 
 def _print(judge: Judge, verdict: Verdict, nearest: list[Layout], smallest: Verdict | None) -> None:
@@ -100,7 +58,7 @@ def _print(judge: Judge, verdict: Verdict, nearest: list[Layout], smallest: Verd
         )
         verdicts.print_rank_map(verdict.placement)
     verdicts.print_smallest(smallest)
-    for note in verdicts.notes(judge):
+    for note in notes(judge):
         print(note)
 
 

@@ -6,14 +6,13 @@ from typing import Annotated
 
 import typer
 
+from hwplugin.api.answers import Ranking, notes, rank_layouts
 from hwplugin.cli import verdicts
 from hwplugin.cli.output import EXIT_FAILED, JsonFlag, print_json
 from hwplugin.cli.question import Question, asks_a_question
-from hwplugin.errors import BadInputError
-from hwplugin.launch.plan import DEFAULT_PORT, MAX_PORT, make_plan, save_plan
+from hwplugin.launch.plan import DEFAULT_PORT, MAX_PORT
 from hwplugin.topology import planner
-from hwplugin.topology.judge import Judge, Verdict
-from hwplugin.topology.models.config import CONFIG_FILE, ModelFiles
+from hwplugin.topology.judge import Verdict
 from hwplugin.topology.planner import Objective
 from hwplugin.topology.serving.layout import Layout
 
@@ -32,62 +31,30 @@ def plan(
     as_json: JsonFlag = False,
 ) -> None:
     """Rank the layouts that work. -tp or --nodes-per-replica choose one; other flags narrow."""
-    cluster, files = question.cluster(), question.files()
-    judge = question.judge(files, cluster)
-    surveyed = planner.survey(judge, question.wishes())
-    ranked = planner.rank(surveyed, objective)
-    rejected = [verdict for verdict in surveyed if not verdict.works]
-    working = [one.layout for one in ranked or planner.on_this_cluster(judge)]
-    smallest = planner.smallest(judge, ranked)
-    if ranked and output:
-        _save(files, judge, ranked[0], question.serve_arguments(), port, output)
-
+    answer = rank_layouts(question, objective, output, port)
     if as_json:
-        print_json(
-            {
-                "objective": objective,
-                "layouts": [verdicts.verdict_json(verdict) for verdict in ranked],
-                "rejected": [
-                    verdicts.verdict_json(verdict, planner.nearest(verdict.layout, working))
-                    for verdict in rejected
-                ],
-                "fewest_devices": smallest and smallest.layout.devices,
-                "notes": verdicts.notes(judge),
-            }
-        )
+        print_json(answer.result().to_dict())
     else:
-        where = f"{cluster.nodes} x {cluster.devices_per_node} {cluster.device.name}"
-        if ranked:
-            print(f"{len(ranked)} layout(s) work on {where}. By estimated {objective}:\n")
-            _print_ranking(ranked[:LAYOUTS_SHOWN])
-        else:
-            print(f"No such layout works on {where}.")
-        _print_rejections(rejected, working)
-        verdicts.print_smallest(smallest)
-        for note in verdicts.notes(judge):
-            print(note)
-        if ranked and output:
-            print(f"Saved {ranked[0].layout} to {output}.")
-    if not ranked:
+        _print(answer, output)
+    if not answer.ranked:
         raise typer.Exit(EXIT_FAILED)
 
 
-def _save(
-    files: ModelFiles, judge: Judge, best: Verdict, arguments: list[str], port: int, output: Path
-) -> None:
-    if files.config_path.name != CONFIG_FILE:
-        raise BadInputError(
-            f"vllm serve reads a folder's {CONFIG_FILE}, not {files.config_path.name}.",
-            "Name the model's folder or its hub id.",
-        )
-    if output.exists() and output.samefile(files.config_path):
-        raise BadInputError(f"--output names the model's own {CONFIG_FILE}.", "Name a new file.")
-    if judge.options.max_model_len is None:
-        arguments = [*planner.context_arguments(judge, best), *arguments]
-    device = judge.cluster.device
-    save_plan(
-        make_plan(files.name, device.name, device.backend, best.placement, arguments, port), output
-    )
+def _print(answer: Ranking, output: Path | None) -> None:
+    cluster = answer.judge.cluster
+    ranked = answer.ranked
+    where = f"{cluster.nodes} x {cluster.devices_per_node} {cluster.device.name}"
+    if ranked:
+        print(f"{len(ranked)} layout(s) work on {where}. By estimated {answer.objective}:\n")
+        _print_ranking(ranked[:LAYOUTS_SHOWN])
+    else:
+        print(f"No such layout works on {where}.")
+    _print_rejections(answer.rejected, answer.working)
+    verdicts.print_smallest(answer.smallest)
+    for note in notes(answer.judge):
+        print(note)
+    if ranked and output:
+        print(f"Saved {ranked[0].layout} to {output}.")
 
 
 def _print_ranking(ranked: list[Verdict]) -> None:

@@ -9,33 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from hwplugin.errors import BadInputError
-from hwplugin.hardware.catalogue import RECORDS
-from hwplugin.topology.judge import Judge
-from hwplugin.topology.machines.cluster import Cluster, as_found, usual_fabric, with_usual_islands
-from hwplugin.topology.machines.devices import Device, find_device
-from hwplugin.topology.machines.fabric import Fabric
-from hwplugin.topology.machines.smi import read_fabric
-from hwplugin.topology.models.config import ModelFiles, find_model, with_options
-from hwplugin.topology.models.reader import read_model
-from hwplugin.topology.planner import Wishes
-from hwplugin.topology.serving.arguments import refuse_planned_options
+from hwplugin.api import question as api
+from hwplugin.api.question import MAX_DEVICES_PER_NODE
 from hwplugin.topology.serving.layout import MAX_DEVICES
-from hwplugin.topology.serving.options import Options, read_options
 
-MAX_DEVICES_PER_NODE = 1024
-_CLUSTER, _LAYOUT, _SERVING = "Cluster", "Layout", "Options of vllm serve"
-_SERVE_OPTIONS = (
-    "dtype",
-    "kv_cache_dtype",
-    "max_model_len",
-    "gpu_memory_utilization",
-    "cpu_offload_gb",
-    "max_num_batched_tokens",
-    "mm_encoder_tp_mode",
-    "speculative_config",
-    "eplb_config",
-)
+_CLUSTER = "Cluster"
+_LAYOUT = "Layout"
+_SERVING = "Options of vllm serve"
 
 
 def _count(panel: str, *names: str, help: str = "", most: int = MAX_DEVICES) -> Any:
@@ -47,7 +27,9 @@ def _option(panel: str, help: str, *names: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Question:
+class Question(api.Question):
+    """The same fields, with what the command line needs to know about each."""
+
     model: Annotated[str, typer.Argument(help="A hub id, a model folder or a config.json.")]
     device: Annotated[str, _option(_CLUSTER, "A name from `hwplugin devices`, or a device file.")]
     arguments: Annotated[
@@ -92,57 +74,6 @@ class Question:
     language_model_only: Annotated[
         bool, _option(_SERVING, "Leave out the vision tower.", "--language-model-only")
     ] = False
-
-    def serve_arguments(self) -> list[str]:
-        values = {f"--{name.replace('_', '-')}": getattr(self, name) for name in _SERVE_OPTIONS}
-        words = [word for pair in values.items() if pair[1] is not None for word in pair]
-        return words + ["--language-model-only"] * self.language_model_only + (self.arguments or [])
-
-    def options(self) -> Options:
-        refuse_planned_options(self.arguments or ())
-        return read_options(self.serve_arguments())
-
-    def files(self) -> ModelFiles:
-        return find_model(self.model, self.options().revision)
-
-    def wishes(self) -> Wishes:
-        redundant = self.options().eplb_config
-        return Wishes(self.tp, self.pp, self.dp, self.dcp, self.ep, self.eplb, redundant)
-
-    def cluster(self) -> Cluster:
-        device = find_device(self.device)
-        fabric = self._fabric(device)
-        nodes = self.nodes or self.nodes_per_replica or 1
-        if nodes * len(fabric.devices) > MAX_DEVICES:
-            raise BadInputError(
-                f"{nodes} nodes of {len(fabric.devices)} are more than {MAX_DEVICES} devices.",
-                "Plan a part of the cluster at a time.",
-            )
-        return Cluster(as_found(device, fabric), nodes, fabric)
-
-    def judge(self, files: ModelFiles, cluster: Cluster) -> Judge:
-        options = self.options()
-        model = read_model(with_options(files.read(), options))
-        return Judge(model, options, cluster, self.nodes_per_replica, self.replicas)
-
-    def _fabric(self, device: Device) -> Fabric:
-        if not self.topology:
-            return usual_fabric(device, self.devices_per_node or device.devices_per_node)
-        fabric = read_fabric(self.topology)
-        record = RECORDS[device.backend]
-        if fabric.vendor != record.tool_vendor or record.refuses_chip_called(fabric.chip or ""):
-            raise BadInputError(
-                f"{self.topology} describes {fabric.chip or fabric.vendor} devices, "
-                f"and {device.name} is none.",
-                "Name the device that this machine has.",
-            )
-        if self.devices_per_node not in (None, len(fabric.devices)):
-            raise BadInputError(
-                f"{self.topology} shows {len(fabric.devices)} devices, "
-                f"not {self.devices_per_node}.",
-                "Leave out --devices-per-node.",
-            )
-        return with_usual_islands(fabric, device)
 
 
 def asks_a_question(command: Callable[..., None]) -> Callable[..., None]:

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import asdict
 
-from hwplugin.topology.case import Problem
+from hwplugin.api.answers import notes as notes
+from hwplugin.api.results import JsonObject, LayoutResult, Sizes
+from hwplugin.api.results import gib as gib
 from hwplugin.topology.estimates.memory import Memory
-from hwplugin.topology.judge import Judge, Verdict
-from hwplugin.topology.machines.devices import GIB
+from hwplugin.topology.judge import Verdict
 from hwplugin.topology.serving.layout import Layout
 from hwplugin.topology.serving.placement import Placement
 
@@ -15,56 +16,12 @@ BAR_LEGEND = "# weights  + overhead  = cache  . unused"
 GROUPS_SHOWN = 16
 
 
-def gib(size: float) -> float:
-    return round(size / GIB, 3)
+def layout_json(layout: Layout) -> JsonObject:
+    return asdict(Sizes.of(layout))
 
 
-def layout_json(layout: Layout) -> dict[str, Any]:
-    return {key: getattr(layout, key) for key in ("tp", "pp", "dp", "dcp", "ep")}
-
-
-def _problem_json(problem: Problem) -> dict[str, Any]:
-    return {"rule": problem.rule, "message": problem.message}
-
-
-def verdict_json(verdict: Verdict, nearest: Sequence[Layout] = ()) -> dict[str, Any]:
-    memory, speed, others = verdict.memory, verdict.speed, [layout_json(one) for one in nearest]
-    report = {
-        **layout_json(verdict.layout),
-        "replicas": verdict.placement.replicas,
-        "nodes_per_replica": verdict.placement.nodes_per_replica,
-        "valid": verdict.is_valid,
-        "fits": verdict.works,
-        "problems": [_problem_json(one) | {"nearest": others} for one in verdict.problems],
-        "warnings": [_problem_json(one) for one in verdict.warnings],
-    }
-    if memory:
-        report |= {
-            "weights_gib": gib(memory.weights),
-            "offloaded_gib": gib(memory.offloaded),
-            "overhead_gib": [gib(bound) for bound in memory.overhead_range],
-            "kv_cache_gib": gib(memory.cache),
-            "kv_bytes_per_token": memory.token_bytes,
-            "kv_cache_tokens": memory.tokens,
-            "longest_context": memory.longest_context,
-            "max_model_len": memory.context,
-            "max_concurrency": round(memory.requests, 2),
-            "cpu_offload_gb_needed": verdict.offload_gb,
-        }
-    if speed:
-        report["estimated_tokens_per_s"] = {
-            "one_request": round(speed.one_request, 1),
-            "cluster": round(speed.cluster),
-        }
-    return report
-
-
-def notes(judge: Judge) -> list[str]:
-    estimates = [
-        f"{doubt}, so these figures are estimates. `hwplugin check --verify` asks vLLM itself."
-        for doubt in (*judge.model.doubts, *judge.options.doubts())
-    ]
-    return [*estimates, *judge.cluster.fabric.warnings]
+def verdict_json(verdict: Verdict, nearest: Sequence[Layout] = ()) -> JsonObject:
+    return LayoutResult.of_verdict(verdict, nearest).to_dict()
 
 
 def memory_bar(memory: Memory, width: int) -> str:
@@ -101,7 +58,8 @@ def _tp_groups(placement: Placement) -> Iterator[str]:
 
 
 def print_rank_map(placement: Placement) -> None:
-    layout, lines = placement.layout, _tp_groups(placement)
+    layout = placement.layout
+    lines = _tp_groups(placement)
     print(f"Ranks of {layout} on the nodes:", *itertools.islice(lines, GROUPS_SHOWN), sep="\n")
     if next(lines, None):
         print(f"  and so on, for {placement.replicas} replica(s)")

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import hwplugin
 from hwplugin import envs
 from hwplugin.bench.tune.report import Row
 from hwplugin.errors import HwpluginError
@@ -86,7 +85,7 @@ def _answers(
 ) -> Iterator[Row]:
     """From one process, until it has to be replaced."""
     # The package need not be installed: on a bare machine it is run from its checkout.
-    path = [str(Path(hwplugin.__file__).parent.parent), envs.PYTHONPATH.get()]
+    path = [str(Path(envs.__file__).parent.parent), envs.PYTHONPATH.get()]
     settings = {envs.PYTHONPATH.name: os.pathsep.join(filter(None, path)), **settings}
     limits = (min(HANG_SECONDS, deadline - time.monotonic()) for _ in jobs)
     with tempfile.NamedTemporaryFile(prefix="hwplugin-") as file:

@@ -125,9 +125,14 @@ def find_model(model: str, revision: str | None = None) -> ModelFiles:
 def _download(hub_id: str, revision: str | None) -> Path:
     # Late, because it takes longer to import than a plan takes to make.
     from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    def fetch(name: str) -> Path:
+        with disable_progress_bars():
+            return Path(hf_hub_download(hub_id, name, revision=revision))
 
     try:
-        config_path = Path(hf_hub_download(hub_id, CONFIG_FILE, revision=revision))
+        config_path = fetch(CONFIG_FILE)
     except Exception as error:  # its transport's errors share no base class
         reason = str(error).strip().partition("\n")[0]
         raise BadInputError(
@@ -136,7 +141,7 @@ def _download(hub_id: str, revision: str | None) -> Path:
         ) from None
     for name in (MODELOPT_FILE, MODULES_FILE):
         try:
-            hf_hub_download(hub_id, name, revision=revision)
+            fetch(name)
         except errors.EntryNotFoundError:
             continue  # most models have neither
         except Exception as error:

@@ -5,17 +5,25 @@ from typing import Annotated
 import typer
 
 from hwplugin.cli.output import JsonFlag, markdown_of, print_json, print_table
+from hwplugin.hardware.catalogue import RECORDS
+from hwplugin.topology.known_models import KnownModel, answer_for, known_models
 from hwplugin.topology.support import BACKENDS, FEATURES
 
 HEADERS = ("Feature", *BACKENDS)
+MODEL_HEADERS = ("Model", *BACKENDS, "What stands in the way")
 
 
 def support(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the manual's table.")] = False,
     as_json: JsonFlag = False,
+    models: Annotated[
+        bool, typer.Option("--models", help="List well-known models instead of features.")
+    ] = False,
 ) -> None:
     """List what each backend serves or refuses, with the evidence for it."""
-    if as_json:
+    if models:
+        _print_models(markdown, as_json)
+    elif as_json:
         print_json(
             {"features": [dict(zip(("name", *BACKENDS), row, strict=True)) for row in _rows()]}
         )
@@ -33,3 +41,25 @@ def markdown_table() -> str:
 
 def _rows() -> list[tuple[str, ...]]:
     return [(feature.name, *feature.levels) for feature in FEATURES]
+
+
+def markdown_model_table() -> str:
+    return markdown_of(MODEL_HEADERS, map(_model_row, known_models()))
+
+
+def _print_models(markdown: bool, as_json: bool) -> None:
+    rows = [_model_row(model) for model in known_models()]
+    if as_json:
+        keys = ("name", *BACKENDS, "obstacles")
+        print_json({"models": [dict(zip(keys, row, strict=True)) for row in rows]})
+    elif markdown:
+        print(markdown_model_table())
+    else:
+        print_table("Models", (*BACKENDS, "Model"), ((*row[1:-1], row[0]) for row in rows))
+
+
+def _model_row(model: KnownModel) -> tuple[str, ...]:
+    answers = [answer_for(model, record.chip()) for record in RECORDS.values()]
+    obstacles = dict.fromkeys(one.name for answer in answers for one in answer.obstacles)
+    cells = ("no" if answer.obstacles else f"yes ({answer.level})" for answer in answers)
+    return (model.name, *cells, "; ".join(obstacles))

@@ -4,15 +4,38 @@ from dataclasses import replace
 
 import pytest
 
-from hwplugin.cli.support import markdown_table
+from hwplugin.cli.support import markdown_model_table, markdown_table
+from hwplugin.errors import UnsupportedError
 from hwplugin.hardware import host
 from hwplugin.hardware.abilities import Ability
 from hwplugin.hardware.catalogue import RECORDS
+from hwplugin.hardware.records import Backend
 from hwplugin.topology import support
+from hwplugin.topology.checks.features import usage_of
+from hwplugin.topology.known_models import known_models
+from hwplugin.topology.machines.smi import installed_chip
+from hwplugin.topology.models.config import find_model
+from hwplugin.topology.serving.layout import Layout
 from hwplugin.topology.usage import Usage
 from tests.environment import REPOSITORY
+from tests.ut.topology.configs import make_judge
 
 CHIPS = [chip for record in RECORDS.values() for chip in record.chips]
+
+
+@pytest.fixture
+def npu_smi(tmp_path, monkeypatch):
+    """The chip that is found where npu-smi gives this name. With no name, the tool is missing."""
+
+    def find(name):
+        table = f"| 0  {name} | OK | 90 |\n| 0 | 0000:C1:00.0 | 0  0 / 0  3400 / 65536 |"
+        if name:
+            (tmp_path / "npu-smi").write_text(f"#!/bin/sh\necho '{table}'\n")
+            (tmp_path / "npu-smi").chmod(0o755)
+        return installed_chip.__wrapped__(Backend.ASCEND)
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    return find
 
 
 def test_the_docs_table_is_current():
@@ -38,3 +61,31 @@ def test_a_chips_record_decides_the_refusal():
     assert support.refused(usage, host.CPU) == []
     lesser = replace(host.CPU, support={support.ENGINE: (Ability.MLA,)})
     assert support.refused(usage, lesser) == [support.OTHER_BLOCK_SIZE]
+
+
+def test_the_docs_table_of_models_is_current():
+    manual = (REPOSITORY / "docs/support.md").read_text()
+    remedy = "paste `hwplugin support --models --markdown` into it"
+    assert f"\n\n{markdown_model_table()}\n" in manual, remedy
+
+
+@pytest.mark.parametrize(
+    "model", [one for one in known_models() if one.example], ids=lambda model: model.example
+)
+def test_a_known_model_asks_for_what_its_published_config_does(shared_planner, model):
+    config = find_model(str(shared_planner / "models" / model.example.replace("/", "--"))).read()
+    published = usage_of(make_judge(config).case(Layout()))
+    assert support.used_by(model.usage) == support.used_by(published)
+
+
+@pytest.mark.parametrize(
+    ("name", "chip"), [("910B3", "A2"), ("Ascend910", "A3"), ("999Z", "A2"), ("", "A2")]
+)
+def test_the_front_end_learns_the_chip_from_npu_smi(npu_smi, name, chip):
+    assert npu_smi(name).name == chip
+
+
+@pytest.mark.parametrize("name", ["310P3", "910B", "910ProB"])
+def test_the_front_end_refuses_a_chip_that_no_record_has(npu_smi, name):
+    with pytest.raises(UnsupportedError, match=f"{name} is neither an A2 nor an A3 chip"):
+        npu_smi(name)

@@ -142,7 +142,10 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--attention-config", "-ac", type=_settings)
     parser.add_argument("--eplb-config", type=_eplb_settings)
     for flag in _SWITCHES:
-        parser.add_argument(flag, action=argparse.BooleanOptionalAction)
+        switch = parser.add_argument(flag, action=argparse.BooleanOptionalAction)
+        if flag.startswith("--enable-"):
+            opposite = flag.replace("enable", "disable", 1)
+            parser.add_argument(opposite, dest=switch.dest, action="store_false")
     for flags, kind in (
         (_SIZES, _size),
         (_AMOUNTS, _amount),

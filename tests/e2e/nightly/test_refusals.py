@@ -1,0 +1,172 @@
+"""`hwplugin check` and the engine's start-up give the same answer, for each feature."""
+
+import json
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass, field
+
+import pytest
+from typer.testing import CliRunner
+
+from hwplugin.cli import build_app
+from hwplugin.errors import BadInputError
+from hwplugin.hardware.catalogue import record_of
+from hwplugin.topology import support
+from tests.e2e.targets import TARGETS
+from tests.environment import REPOSITORY, child_environment
+from tests.ut.topology import configs
+from tests.ut.topology.configs import MLA, MOE, quantised
+
+pytestmark = pytest.mark.host_only
+
+DEVICES = {"host": "host", "ascend-emulated": "ascend-910b"}
+# transformers is stricter about these two than the planner is.
+DENSE = configs.DENSE | {"num_attention_heads": 16}
+SPARSE = {key: value for key, value in configs.SPARSE.items() if value is not None}
+LONG = {"max_position_embeddings": 1 << 20}
+NGRAM = '--speculative-config \'{"method": "ngram", "num_speculative_tokens": 2}\''
+GRAPHS = {"HWPLUGIN_ASCEND_GRAPHS": "1"}
+POOLING_MODULES = [{"path": "pool", "type": "sentence_transformers.models.Pooling"}]
+EMBEDDING_FILES = {"modules.json": POOLING_MODULES, "pool/config.json": {"pooling_mode": "mean"}}
+
+
+@dataclass(frozen=True)
+class Line:
+    """A command line, and the feature for which a backend that lacks it must refuse the line."""
+
+    feature: support.Feature | None
+    flags: str = ""
+    layout: str = ""
+    config: dict = field(default_factory=MLA.copy)
+    settings: dict = field(default_factory=dict)
+    files: dict = field(default_factory=dict)
+
+    def write_model(self, folder):
+        for name, content in {"config.json": self.config, **self.files}.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(json.dumps(content))
+        return str(folder)
+
+
+LINES = {
+    "dense": Line(support.DENSE, config=DENSE),
+    "mla": Line(support.MLA),
+    "sparse": Line(support.SPARSE_MLA, config=SPARSE),
+    "other sparse": Line(
+        support.OTHER_SPARSE_MLA,
+        config=MLA | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 32},
+    ),
+    "hybrid": Line(support.HYBRID, config=configs.HYBRID),
+    "encoder-decoder": Line(support.ENCODER_DECODER, config=DENSE | {"is_encoder_decoder": True}),
+    "runner": Line(support.POOLING, "--runner pooling", config=DENSE),
+    "convert": Line(support.POOLING, "--convert embed", config=DENSE),
+    "embedding name": Line(support.POOLING, config=DENSE | {"architectures": ["LlamaModel"]}),
+    "embedding files": Line(support.POOLING, config=DENSE, files=EMBEDDING_FILES),
+    "generate anyway": Line(None, "--runner generate", config=DENSE, files=EMBEDDING_FILES),
+    "float32": Line(support.FLOAT32, "--dtyp float32"),
+    "w8a8": Line(support.W8A8, config=quantised(MLA, configs.W8A8)),
+    "modelslim": Line(support.MODELSLIM, files={"quant_model_description.json": {}}),
+    "fp8": Line(support.OTHER_QUANTISATION, config=quantised(MLA, configs.BLOCK_FP8)),
+    "int4": Line(support.OTHER_QUANTISATION, config=quantised(MLA, configs.INT4)),
+    "mla cache": Line(support.QUANTISED_MLA_CACHE, "--kv_cache_dtype=fp8"),
+    "cache": Line(support.QUANTISED_CACHE, "--kv-cache-dtype fp8", config=DENSE),
+    "ngram": Line(support.DRAFTS, NGRAM),
+    "mtp": Line(support.DRAFTS, "-sc.method deepseek_mtp -sc.num_speculative_tokens 2"),
+    "block drafts": Line(
+        support.OTHER_DRAFTS,
+        "--spec-method ngram --spec-tokens 2 -sc.rejection_sample_method block",
+    ),
+    "lora": Line(support.LORA, "--enable-lora"),
+    "no lora": Line(None, "--enable-lora --no-enable-lora"),
+    "sleep": Line(support.SLEEP, "--enable-sleep-mode"),
+    "offload": Line(support.WEIGHT_OFFLOAD, "--cpu-offload-gb 1"),
+    "offload groups": Line(support.WEIGHT_OFFLOAD, "--offload-group-size 4"),
+    "cache offload": Line(support.KV_TRANSFER, "--kv-offloading-size 1"),
+    "watermark": Line(support.WATERMARKS, "--watermark-config.key 1"),
+    "sharded sampling": Line(support.SHARDED_SAMPLING, "--enable-batch-sharded-sampling", "-tp 2"),
+    "float64": Line(support.FLOAT64_NOISE, "--use-fp64-gumbel"),
+    "graphs": Line(support.GRAPHS, settings=GRAPHS),
+    "graphs, drafts": Line(support.GRAPHS_WITH_DRAFTS, NGRAM, settings=GRAPHS),
+    "eager drafts": Line(None, f"{NGRAM} --enforce-eager", settings=GRAPHS),
+    "launch mode": Line(
+        support.GRAPHS_WITH_LAUNCH_MODES, settings=GRAPHS | {"TASK_QUEUE_ENABLE": "2"}
+    ),
+    "dcp": Line(support.DCP, layout="-tp 2 -dcp 2"),
+    "dense dcp": Line(
+        support.DCP_WITHOUT_MLA, layout="-tp 2 -dcp 2", config=DENSE | {"num_key_value_heads": 1}
+    ),
+    "vllm's merge": Line(
+        support.VLLM_ALL_TO_ALL_MERGE,
+        "--dcp-comm-backend a2a",
+        "-tp 2 -dcp 2",
+        settings={"HWPLUGIN_DCP_MERGE": "vllm"},
+    ),
+    "pcp": Line(support.PCP, "-pcp 2"),
+    "eplb": Line(support.EPLB, layout="-tp 2 -ep --enable-eplb"),
+    "deepep": Line(
+        support.GPU_EXPERT_TRANSPORTS, "--all2all-backend deepep_low_latency", config=MOE
+    ),
+    "micro-batches": Line(support.ELASTIC_EP, "--ubatch-size 2"),
+    "no micro-batches": Line(None, "--ubatch-size 0"),
+    "triton": Line(support.TRITON_MLA, settings={"HWPLUGIN_MLA_BACKEND": "triton"}),
+    "attention": Line(support.VLLM_ATTENTION, '--attention-config \'{"backend":"FLASH_ATTN"}\''),
+    "auto attention": Line(None, "--attention-backend auto"),
+    "block size": Line(support.OTHER_BLOCK_SIZE, "--block-size 16"),
+    "requests": Line(support.MANY_REQUESTS, "--max-num-seqs 8192 --max-num-batched-tokens 8192"),
+    "context": Line(support.LONG_CONTEXT, "--max-model-l 999999", config=MLA | LONG),
+    "auto context": Line(support.LONG_CONTEXT, "--max-model-len auto", config=MLA | LONG),
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {
+        name: line.write_model(tmp_path_factory.mktemp("model")) for name, line in LINES.items()
+    }
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def engine_errors(request, models, tmp_path_factory):
+    """The target's name, and for each line its engine's error or None."""
+    report = tmp_path_factory.mktemp("report") / "errors.json"
+    cases = {
+        name: ([models[name], *shlex.split(f"{line.layout} {line.flags}")], line.settings)
+        for name, line in LINES.items()
+    }
+    command = [sys.executable, "-m", "tests.e2e.front_end", report, json.dumps(cases)]
+    environment = child_environment(**TARGETS[request.param].settings())
+    subprocess.run(command, cwd=REPOSITORY, env=environment, stdout=subprocess.DEVNULL, check=True)
+    return request.param, json.loads(report.read_text())
+
+
+def planners_refusals(line, model, device):
+    """Memory is left aside, since the engine learns of that only from its workers."""
+    words = ["check", model, "--device", device, "--json", *line.layout.split()]
+    result = CliRunner().invoke(
+        build_app("check"), [*words, "--", *shlex.split(line.flags)], env=line.settings
+    )
+    if isinstance(result.exception, BadInputError):
+        return [result.exception.cause]
+    problems = json.loads(result.stdout)["problems"]
+    return [problem["message"] for problem in problems if problem["rule"] != "memory"]
+
+
+def test_every_feature_that_a_deployment_can_ask_for_has_a_line():
+    covered = {line.feature for line in LINES.values()} - {None}
+    assert covered == {feature for feature in support.FEATURES if feature.is_used}
+
+
+@pytest.mark.parametrize("name", LINES)
+def test_the_planner_and_the_engine_agree(engine_errors, models, name):
+    target, errors = engine_errors
+    line = LINES[name]
+    backend = TARGETS[target].backend
+    planned = planners_refusals(line, models[name], DEVICES[target])
+    if line.feature is None or not line.feature.is_refused_by(record_of(backend).chip()):
+        assert (planned, errors[name]) == ([], None)
+        return
+    refusal = f"{line.feature.refusal(backend)} {line.feature.remedy}"
+    assert refusal in (errors[name] or "")
+    # The planner lays out no prefill context parallelism on any device, and says so.
+    assert planned == ["A plan cannot pass -pcp on to `vllm serve`." if name == "pcp" else refusal]

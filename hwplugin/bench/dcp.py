@@ -43,7 +43,7 @@ class Workload:
 def compare_merges(workload: Workload) -> dict[str, Any]:
     if not envs.GLOO_SOCKET_IFNAME.get():
         envs.GLOO_SOCKET_IFNAME.set("lo")
-    with RankPool(workload.ranks, f"{_RANK}:join") as pool:
+    with RankPool(workload.ranks, "hwplugin.harness.dcp_group:join") as pool:
         reports = pool.run(f"{_RANK}:measure", workload)
     first = reports[0]
     return {

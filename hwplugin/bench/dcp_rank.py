@@ -1,86 +1,24 @@
 """What each rank of `hwplugin bench dcp` runs: vLLM's real groups, with no model."""
 
-import contextlib
-import copy
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm import distributed
-from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.platforms import current_platform
-from vllm.plugins import load_general_plugins
-from vllm.v1.attention.ops.dcp import MLADCPManager
 
 from hwplugin.bench.dcp import STOCK, STOCK_A2A, Workload
 from hwplugin.common.parallel.dcp import LayerMerge
 from hwplugin.common.parallel.dcp_merges import MERGES
 from hwplugin.common.ranks import agreement
-from hwplugin.errors import BadInputError, HwpluginError, UnsupportedError
+from hwplugin.errors import HwpluginError, UnsupportedError
+from hwplugin.harness.dcp_group import ROPE_DIM as ROPE_DIM
+from hwplugin.harness.dcp_group import Rank
+from hwplugin.harness.dcp_group import join as join
 from hwplugin.kernels.dcp import cases as dcp_cases
 from hwplugin.kernels.dcp.partials import Partials
 
-ROPE_DIM = 64
 Combine = Callable[..., torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Rank:
-    config: VllmConfig
-    device: torch.device
-    group: Any  # the DCP group, which holds every rank
-
-    def manager(self, heads: int, dim: int, dtype: torch.dtype, backend: str = "ag_rs") -> Any:
-        """vLLM's own, as an MLA layer builds it. `heads` are the whole group's."""
-        config = copy.copy(self.config)
-        config.parallel_config = copy.copy(config.parallel_config)
-        config.parallel_config.dcp_comm_backend = backend
-        return MLADCPManager(
-            config,
-            self.device,
-            num_heads=heads // self.group.world_size,
-            query_head_dim=dim + ROPE_DIM,
-            output_head_dim=dim,
-            query_dtype=dtype,
-            output_dtype=dtype,
-            padded_num_heads=None,
-            is_lse_base_on_e=True,
-            use_pcp=False,
-        )
-
-    def synchronize(self) -> None:
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize()
-
-
-@contextlib.contextmanager
-def join(rank: int, world: int, rendezvous: str) -> Iterator[Rank]:
-    if not hasattr(type(current_platform), "hwplugin_backend"):
-        raise BadInputError("hwplugin is not vLLM's platform here.", "Unset HWPLUGIN_BACKEND.")
-    device = torch.device(current_platform.device_type)
-    if device.type != "cpu":
-        if world > (present := current_platform.device_count()):
-            raise BadInputError(
-                f"{world} ranks need {world} devices, but {present} are visible.",
-                "Lower --ranks, or set HWPLUGIN_BACKEND=host.",
-            )
-        device = torch.device(device.type, rank)
-        current_platform.set_device(device)
-    torch.set_num_threads(1)
-    load_general_plugins()
-    current_platform.register_triton_kernel_overrides()
-    parallel = ParallelConfig(tensor_parallel_size=world, decode_context_parallel_size=world)
-    config = VllmConfig(parallel_config=parallel)
-    config.kernel_config.enable_jit_warmup = False
-    with set_current_vllm_config(config), torch.inference_mode():
-        distributed.init_distributed_environment(
-            world, rank, rendezvous, rank, current_platform.dist_backend
-        )
-        distributed.initialize_model_parallel(world, decode_context_model_parallel_size=world)
-        yield Rank(config, device, distributed.get_dcp_group())
-        distributed.destroy_model_parallel()
 
 
 def measure(rank: Rank, workload: Workload) -> dict[str, Any]:

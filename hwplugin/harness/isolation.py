@@ -16,6 +16,7 @@ from typing import Any
 
 from hwplugin import envs
 from hwplugin.errors import BadInputError, HwpluginError
+from hwplugin.launch.process_groups import signal_group
 
 OUTPUT_SHOWN = 400  # characters
 _OUTPUT = "output"
@@ -73,8 +74,7 @@ def stream_isolated(
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(TIDY_SECONDS)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            signal_group(process.pid, signal.SIGKILL)
             # A process that is stuck in a driver outlives even that.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(1)

@@ -77,18 +77,26 @@ def running_server(
             stderr=subprocess.STDOUT,
             env=environment,
         )
+    # The server stays in our process group, so that whatever ends this process's group ends it too.
+    family = {psutil.Process(process.pid)}
     try:
-        _wait_until_healthy(server, process)
+        _wait_until_healthy(server, process, family)
+        _add_descendants(family)
         yield server
     finally:
-        _stop(process)
+        _stop(process, family)
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    if process.poll() is not None:
-        return
-    server = psutil.Process(process.pid)
-    family = [server, *server.children(recursive=True)]
+def _add_descendants(family: set[psutil.Process]) -> None:
+    """Once the front end has died, nothing else says that its workers were ours."""
+    for member in list(family):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if member.parent() not in family:
+                family.update(member.children(recursive=True))
+
+
+def _stop(process: subprocess.Popen[bytes], family: set[psutil.Process]) -> None:
+    _add_descendants(family)
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(STOP_SECONDS)
@@ -98,9 +106,12 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def _wait_until_healthy(server: Server, process: subprocess.Popen[bytes]) -> None:
+def _wait_until_healthy(
+    server: Server, process: subprocess.Popen[bytes], family: set[psutil.Process]
+) -> None:
     deadline = time.monotonic() + START_SECONDS
     while not server.is_healthy():
+        _add_descendants(family)
         if process.poll() is not None or time.monotonic() > deadline:
             lines = server.log.read_text(errors="replace").splitlines()
             # The last traceback is often only the front end's note that the engine died.

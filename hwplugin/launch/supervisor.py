@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import shutil
 import signal
 import subprocess
@@ -17,6 +16,7 @@ from hwplugin import envs
 from hwplugin.errors import HwpluginError, InstallationError
 from hwplugin.launch.link import READY, STOP, Link
 from hwplugin.launch.node import Node
+from hwplugin.launch.process_groups import signal_group
 from hwplugin.launch.processes import Process
 from hwplugin.topology.serving.arguments import option_value
 
@@ -141,13 +141,7 @@ def _stop(children: list[Child], signals: list[int], seconds: float) -> None:
     wait(lambda child: child.poll() is not None, seconds)
     for number in (signal.SIGTERM, signal.SIGKILL):
         for child in children:
-            _signal_group(child, number)
-        wait(lambda child: child.poll() is not None and not _signal_group(child, 0), SWEEP_SECONDS)
-
-
-def _signal_group(child: Child, number: int) -> bool:
-    try:
-        os.killpg(child.pid, number)
-    except ProcessLookupError:
-        return False
-    return True
+            signal_group(child.pid, number)
+        wait(
+            lambda child: child.poll() is not None and not signal_group(child.pid, 0), SWEEP_SECONDS
+        )

@@ -69,5 +69,6 @@ def test_a_mistake_exits_with_2_and_no_traceback(arguments):
 
 
 def test_the_command_starts_without_torch_or_vllm():
-    code = "import sys, hwplugin.cli; print({'torch', 'triton', 'vllm'} & set(sys.modules))"
+    code = "import sys, hwplugin.cli; hwplugin.cli.build_app(); "
+    code += "print({'torch', 'triton', 'vllm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

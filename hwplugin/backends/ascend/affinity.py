@@ -3,22 +3,22 @@
 import contextlib
 import logging
 import os
-import re
 import subprocess
 from pathlib import Path
 
 import psutil
 
+from hwplugin.topology.machines.smi_tables import read_npus
+
 logger = logging.getLogger(f"vllm.{__name__}")
 
 NPU_SMI_SECONDS = 30
 PCI_DEVICES = Path("/sys/bus/pci/devices")
-_BUS_ID = re.compile(r"\b[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\b")
 
 
 def nearby_cpus(npu_smi_info: str, device: int, pci_devices: Path) -> set[int]:
-    """`npu-smi info` has one bus id for each chip, in the order of the device ids."""
-    bus_id = _BUS_ID.findall(npu_smi_info.lower())[device]
+    """`device` is the runtime's id, which counts the NPUs that this machine or container has."""
+    bus_id = read_npus(npu_smi_info.splitlines())[device].bus_id
     cpus: set[int] = set()
     for span in (pci_devices / bus_id / "local_cpulist").read_text().split(","):
         first, _, last = span.partition("-")

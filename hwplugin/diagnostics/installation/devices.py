@@ -8,11 +8,10 @@ from typing import Any
 from hwplugin import envs
 from hwplugin.diagnostics.finding import Finding, Status
 from hwplugin.hardware.records import Backend
+from hwplugin.topology.machines.smi_tables import read_npus
 
 BUSY_BELOW_FREE_SHARE = 0.9
 CUDA_VERSION_MAJOR = 1000  # NVML gives 13.0 as 13000
-# `npu-smi info` has one of these for each chip, in the order of the device ids.
-_NPU_HEALTH = re.compile(r"\|\s*(OK|Warning|Alarm|Critical|UNKNOWN)\s*\|")
 _NPU_DRIVER = re.compile(r"Version:\s*([\w.]+)")
 
 
@@ -34,20 +33,26 @@ def check_nvidia_driver(driver: dict[str, Any], torch_cuda: str | None) -> Itera
 
 
 def check_npu_driver(npu_smi_info: str) -> Iterator[Finding]:
-    states, named = _NPU_HEALTH.findall(npu_smi_info), _named(envs.ASCEND_RT_VISIBLE_DEVICES)
-    if not states:
+    try:
+        npus = read_npus(npu_smi_info.splitlines())
+    except ValueError as error:
+        detail = f"`npu-smi info` cannot be read: {error}."
+        yield Finding("health", Status.WARNING, detail, "Run it, and look at each NPU's health.")
+        return
+    if not npus:
         remedy = "Put it on the PATH; a container must mount it."
         yield Finding("health", Status.WARNING, "`npu-smi info` lists no NPU.", remedy)
         return
     version = next(iter(_NPU_DRIVER.findall(npu_smi_info)), "of unknown version")
-    detail = f"Ascend {version}, with {states.count('OK')} of {len(states)} NPU(s) healthy"
+    healthy = sum(npu.health == "OK" for npu in npus)
+    detail = f"Ascend {version}, with {healthy} of {len(npus)} NPU(s) healthy"
     yield Finding("driver", Status.OK, detail)
-    for index, state in enumerate(states):
-        if state != "OK":
-            remedy = "See `npu-smi info -t health -i CARD`, or leave it out."
-            yield _unhealthy(
-                f"NPU {index} reports {state}.", not named or str(index) in named, remedy
-            )
+    named = _named(envs.ASCEND_RT_VISIBLE_DEVICES)
+    for runtime_id, npu in enumerate(npus):
+        if npu.health != "OK":
+            remedy = f"See `npu-smi info -t health -i {npu.card}`, or leave it out."
+            is_used = not named or str(runtime_id) in named
+            yield _unhealthy(f"NPU {npu.device} reports {npu.health}.", is_used, remedy)
 
 
 def check_visible_ids(

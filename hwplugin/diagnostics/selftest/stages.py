@@ -51,7 +51,7 @@ def on_device(backend: str, devices: int, names: list[str]) -> Iterator[Verdict 
 
 def on_ranks(backend: str, devices: int, names: list[str]) -> Iterator[Verdict | None]:
     try:
-        with RankPool(devices, "hwplugin.bench.dcp_rank:join") as pool:
+        with RankPool(devices, "hwplugin.harness.dcp_group:join") as pool:
             yield None
             for name in names:
                 verdicts = pool.run(f"{__name__}:as_one_rank", name)

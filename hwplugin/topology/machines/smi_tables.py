@@ -22,9 +22,21 @@ _LINK = re.compile(r"[\s|]*(X|NV\d+|HCCS_SW|HCCS|SIO|PIX|PXB|PHB|NODE|SYS|SOC|NA
 _ROW = re.compile(rf"[\s|]*{_DEVICE.pattern}")
 _HEADER = re.compile(rf"(?:{_DEVICE.pattern}[\s|]*){{2}}|{_DEVICE.pattern}[\s|]*(CPU Aff|NIC|mlx)")
 _AFFINITY = re.compile(r"N/A|\d[\d,-]*")
-_CARD_ROW = re.compile(r"\s*\|\s*(\d{1,4})\s+(\w*[A-Za-z][\w-]*)\s*\|")
-_CHIP_ROW = re.compile(r"\s*\|\s*\d+(?:\s+(\d{1,4}))?\s*\|\s*(?:[\dA-Fa-f]{4}:[^|]+|NA\s*)\|(.*)")
+_CARD_ROW = re.compile(r"\s*\|\s*(\d{1,4})\s+(\w*[A-Za-z][\w-]*)\s*\|\s*(\w*)")
+_CHIP_ROW = re.compile(r"\s*\|\s*\d+(?:\s+(\d{1,4}))?\s*\|\s*([\dA-Fa-f]{4}:[^|]+|NA\s*)\|(.*)")
 _MEMORY_TOTAL = re.compile(r"/\s*(\d{1,9})\s*\|")
+
+
+@dataclass(frozen=True)
+class Npu:
+    """One device of `npu-smi info`. A container's runtime numbers those listed from 0 again."""
+
+    device: int
+    card: int
+    chip: str
+    health: str
+    bus_id: str
+    memory_mib: int
 
 
 @dataclass(frozen=True)
@@ -120,25 +132,31 @@ def _groups(devices: Sequence[int], are_joined: Callable[[int, int], bool]) -> G
     return tuple(groups)
 
 
-def read_npu_table(lines: Sequence[str]) -> Fabric | None:
+def read_npus(lines: Sequence[str]) -> list[Npu]:
     """`npu-smi info` gives each device two rows. The second numbers the chips of a card."""
-    lines = [line for line in lines if line.strip()]
-    found: dict[int, tuple[int, str, int]] = {}
-    for line, following in pairwise([*lines, ""]):
+    found: dict[int, Npu] = {}
+    for line, following in pairwise([*filter(str.strip, lines), ""]):
         if card := _CARD_ROW.match(line):
             chip = _CHIP_ROW.match(following)
-            total = chip and _MEMORY_TOTAL.search(chip[2])
+            total = chip and _MEMORY_TOTAL.search(chip[3])
             if not chip or not total:
                 raise ValueError(f"NPU {card[1]} has no second row with its memory")
-            device, entry = int(chip[1] or card[1]), (int(card[1]), card[2], int(total[1]))
+            device = int(chip[1] or card[1])
             if device in found:
                 raise ValueError(f"`npu-smi info` lists device {device} twice")
-            found[device] = entry
-    if not found:
+            bus_id = chip[2].strip().lower()
+            found[device] = Npu(device, int(card[1]), card[2], card[3], bus_id, int(total[1]))
+    return [found[device] for device in sorted(found)]
+
+
+def read_npu_table(lines: Sequence[str]) -> Fabric | None:
+    npus = {npu.device: npu for npu in read_npus(lines)}
+    if not npus:
         return None
-    devices = sorted(found)
-    _, chips, memory = zip(*(found[device] for device in devices), strict=True)
-    same_card = _groups(devices, lambda one, other: found[one][0] == found[other][0])
+    devices = list(npus)
+    chips = [npu.chip for npu in npus.values()]
+    memory = tuple(npu.memory_mib for npu in npus.values())
+    same_card = _groups(devices, lambda one, other: npus[one].card == npus[other].card)
     warnings = _gap_warnings(devices)
     if not warnings and any(line.strip(" \t|") in ELISIONS for line in lines):
         warnings += ("A line of dots stands in the text, so devices may be missing.",)

@@ -6,11 +6,14 @@ from hwplugin.diagnostics.finding import redact
 from hwplugin.diagnostics.installation import devices, machine, probes
 from tests.environment import HAS_NVIDIA_GPU
 
+# In a container that was given NPUs 4 and 6, which its runtime calls 0 and 1.
 NPU_SMI = """
 | npu-smi 25.2.0      Version: 25.2.0   |
 | NPU   Name   | Health | Power(W)      |
-| 0     910B3  | OK     | 93.6          |
-| 1     910B3  | Alarm  | 90.1          |
+| 4     910B3  | OK           | 93.6                   |
+| 0            | 0000:C1:00.0 | 0   0 / 0   34 / 65536 |
+| 6     910B3  | Alarm        | 90.1                   |
+| 0            | 0000:01:00.0 | 0   0 / 0   34 / 65536 |
 """
 
 
@@ -24,7 +27,7 @@ def test_a_sick_device_fails_only_if_it_is_visible(monkeypatch, visible, status)
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
     assert said(devices.check_npu_driver(NPU_SMI)) == [
         "ok: Ascend 25.2.0, with 1 of 2 NPU(s) healthy",
-        f"{status}: NPU 1 reports Alarm.",
+        f"{status}: NPU 6 reports Alarm.",
     ]
     driver = {"version": "580", "cuda": 13000, "uuids": ["GPU-a", "GPU-b"], "ecc_errors": [0, 2]}
     assert said(devices.check_nvidia_driver(driver, "13.0"))[1].startswith(f"{status}: GPU 1 ")
@@ -32,6 +35,8 @@ def test_a_sick_device_fails_only_if_it_is_visible(monkeypatch, visible, status)
 
 def test_output_that_lists_no_npu_is_no_pass():
     assert said(devices.check_npu_driver("dcmi init failed"))[0].startswith("warning")
+    cut = NPU_SMI.rpartition("| 0  ")[0]
+    assert said(devices.check_npu_driver(cut))[0].startswith("warning: `npu-smi info` cannot be")
 
 
 def test_the_other_vendors_variable_is_not_judged(monkeypatch):

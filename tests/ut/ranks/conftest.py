@@ -21,7 +21,7 @@ def ranks_on(target):
             # A spawned process takes its parent's search path, whatever PYTHONPATH says.
             path = [*filter(None, settings.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
             with mock.patch.dict(os.environ, settings), mock.patch.object(sys, "path", path):
-                pools.append(RankPool(WORLD, "hwplugin.bench.dcp_rank:join"))
+                pools.append(RankPool(WORLD, "hwplugin.harness.dcp_group:join"))
         return pools[-1].run(f"{function.__module__}:{function.__name__}", *arguments)
 
     try:

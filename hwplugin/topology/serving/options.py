@@ -141,6 +141,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--speculative-config", "-sc", type=_settings)
     parser.add_argument("--attention-config", "-ac", type=_settings)
     parser.add_argument("--eplb-config", type=_eplb_settings)
+    # It is a flag of its own, and must not pass for the beginning of --watermark-config.
+    parser.add_argument("--watermark")
     for flag in _SWITCHES:
         switch = parser.add_argument(flag, action=argparse.BooleanOptionalAction)
         if flag.startswith("--enable-"):
@@ -162,6 +164,7 @@ def read_options(words: Sequence[str]) -> Options:
     words = respell(words)
     flags = frozenset(word.partition("=")[0] for word in words if word.startswith("--"))
     given = vars(build_parser().parse_known_args(words)[0])
+    given.pop("watermark", None)
 
     drafts = given.pop("speculative_config", {})
     drafts |= {key: given.pop(flag) for flag, key in _DRAFT_SHORTHANDS.items() if flag in given}

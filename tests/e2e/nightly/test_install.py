@@ -1,5 +1,6 @@
 """A new user's path: a new environment outside the checkout, and `vllm serve` with no flag."""
 
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -11,6 +12,8 @@ from tests.e2e.engine import SMOLLM2, Engine
 from tests.environment import REPOSITORY, child_environment
 
 pytestmark = pytest.mark.host_only
+
+NEWEST_PYTHON = "3.14"
 
 
 def uv(*arguments):
@@ -32,22 +35,45 @@ def git_url(folder):
     return f"git+{REPOSITORY.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_a_fresh_install_answers_a_chat_request(tmp_path, monkeypatch, source):
+def editable(folder):
+    return f"--editable={REPOSITORY}"
+
+
+def this_python(folder):
+    return sys.executable
+
+
+def newest_python(folder):
+    """The last that the manual claims."""
+    if found := shutil.which(f"python{NEWEST_PYTHON}"):
+        return found
+    if not shutil.which("micromamba"):
+        pytest.skip(f"needs python{NEWEST_PYTHON} on the PATH, or micromamba to fetch it")
+    package = f"python={NEWEST_PYTHON}"
+    command = ["micromamba", "create", "-qy", "-p", folder / "python", "-c", "conda-forge", package]
+    subprocess.run(command, check=True)
+    return folder / "python/bin/python"
+
+
+def test_the_manual_claims_no_newer_python():
+    for page in ("README.md", "docs/install.md"):
+        assert f"Python 3.11 to {NEWEST_PYTHON}" in (REPOSITORY / page).read_text()
+
+
+@pytest.mark.parametrize(
+    ("source", "python"),
+    [(built_wheel, newest_python), (git_url, this_python), (editable, this_python)],
+)
+def test_a_fresh_install_builds_its_c_code_and_answers(tmp_path, monkeypatch, source, python):
     monkeypatch.chdir(tmp_path)
-    uv("venv", "--quiet", "--python", sys.executable, "env")
-    uv(
-        "pip",
-        "install",
-        "--quiet",
-        "--compile-bytecode",
-        "--python",
-        "env/bin/python",
-        source(tmp_path),
-    )
-    log = tmp_path / "server.log"
-    with running_server(SMOLLM2, [], log, child_environment(), ["env/bin/vllm"]) as server:
+    uv("venv", "--quiet", "--python", python(tmp_path), "env")
+    uv("pip", "install", "--quiet", "--python", "env/bin/python", source(tmp_path))
+    log, cache = tmp_path / "server.log", tmp_path / "cache"
+    # Neither an earlier build nor the checkout may stand in for what was installed.
+    environment = child_environment(HWPLUGIN_CACHE_DIR=str(cache), PYTHONPATH="")
+    with running_server(SMOLLM2, [], log, environment, ["env/bin/vllm"]) as server:
         answer = Engine(server).chat("What is the capital of France?", temperature=0, max_tokens=16)
     assert "Paris" in answer
-    assert "hwplugin uses its" in log.read_text()
-    assert "could not be built" not in log.read_text()
+    assert "hwplugin uses HWPLUGIN_HOST_ATTN" in log.read_text()
+    assert list(cache.glob("host_decode-*.so"))
+    shutil.rmtree("env")  # several GB

@@ -62,4 +62,4 @@ def _model_row(model: KnownModel) -> tuple[str, ...]:
     answers = [answer_for(model, record.chip()) for record in RECORDS.values()]
     obstacles = dict.fromkeys(one.name for answer in answers for one in answer.obstacles)
     cells = ("no" if answer.obstacles else f"yes ({answer.level})" for answer in answers)
-    return (model.name, *cells, "; ".join(obstacles))
+    return (model.name, *cells, "; ".join(obstacles) or "nothing")

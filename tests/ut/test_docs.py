@@ -39,6 +39,13 @@ def test_the_deployment_recipes_work(tmp_path):
     assert "#SBATCH --nodes=4" in (tmp_path / "serve.sh").read_text()
 
 
+def test_the_walkthrough_works_as_far_as_it_needs_no_accelerator(tmp_path):
+    page = (REPOSITORY / "docs/walkthrough.md").read_text()
+    printed = run("".join(re.findall(r"```bash\n(.*?)```", page, re.S)), tmp_path)
+    assert printed.startswith("TP8 on 8 x h200 works.")
+    assert re.search("vllm serve .* --nnodes 2 --node-rank 0 .* --served-model-name chat", printed)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

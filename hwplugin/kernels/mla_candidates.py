@@ -70,7 +70,7 @@ _HOPPER = (
     replace(_WIDE, buffers=3),
     _lazy(_WIDE),
 )
-_HOPPER_PLAIN = (*_HOPPER, replace(_SPLIT_NARROW, keys=64), replace(_SPLIT_WIDE, buffers=3))
+_HOPPER_PLAIN = (*_HOPPER, replace(_SPLIT_WIDE, buffers=3))
 # The assembler needs a few more registers for these cards, so fewer queries are held.
 _SPLIT_BLACKWELL = replace(_SPLIT_NARROW, held_strips=4)
 _BLACKWELL = (_lazy(_NARROW), _SPLIT_BLACKWELL)

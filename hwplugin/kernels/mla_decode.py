@@ -119,7 +119,10 @@ def mla_decode(
     if shape.rows == 0:
         return out.to(dtype), lse
 
-    tiling = tiling or _tiling(card, fp8, shape.queries, (shape.latent_dim, shape.rope_dim))
+    head_shape = (shape.latent_dim, shape.rope_dim)
+    tiling = tiling or serving_tiling(
+        card, _workload(fp8, shape.queries), head_shape, shape.page_size
+    )
     query_tiles, workers = tiling.grid(card, shape.queries)
     notes, partial_out, partial_lse = carve_workspace(workspace, workers, shape, device)
     # In the lighter forms, ptxas would spill to make room for programs that we never launch.
@@ -165,15 +168,15 @@ def mla_decode(
 
 def keys_per_program(seq_lens: torch.Tensor, queries: int, card: Card, fp8: bool) -> torch.Tensor:
     """How many cached keys each program of `mla_decode` loads, as [query tiles, workers]."""
-    tiling = _tiling(card, fp8, queries, TUNED_HEAD_SHAPE)
+    tiling = serving_tiling(card, _workload(fp8, queries), TUNED_HEAD_SHAPE)
     query_tiles, workers = tiling.grid(card, queries)
     counts = torch.empty(workers, dtype=torch.int32, device=seq_lens.device)
     count_keys_kernel[(workers,)](seq_lens, len(seq_lens), counts, TILE_KEYS=tiling.keys)
     return counts.expand(query_tiles, workers)
 
 
-def _tiling(card: Card, fp8: bool, queries: int, head_shape: tuple[int, int]) -> Tiling:
-    return serving_tiling(card, Workload("dense", "fp8" if fp8 else "plain", queries), head_shape)
+def _workload(fp8: bool, queries: int) -> Workload:
+    return Workload("dense", "fp8" if fp8 else "plain", queries)
 
 
 def view_fp8(cache: torch.Tensor, card: Card) -> torch.Tensor:

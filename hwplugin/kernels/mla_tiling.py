@@ -13,6 +13,8 @@ from hwplugin.kernels.sparse_shapes import PACKED_GROUP
 Family = Literal["dense", "sparse"]
 # The latent and rope widths that tilings are tuned for.
 TUNED_HEAD_SHAPE = (512, 64)
+# vLLM's default, and FlashMLA's only one. The dense kernel is compiled anew for any other.
+TUNED_PAGE_SIZE = 64
 # A tiling that was tuned at one of these also serves the counts down to the one before.
 QUERY_COUNTS = MappingProxyType({"dense": (16, 32, 64, 128, 512), "sparse": (16, 32, 64, 128)})
 
@@ -192,10 +194,15 @@ def default_tiling(card: Card, workload: Workload) -> Tiling:
     return replace(tiling, strip_columns=PACKED_GROUP)
 
 
-def serving_tiling(card: Card, workload: Workload, head_shape: tuple[int, int]) -> Tiling:
-    """The one that was tuned for this workload, if it pads no more than the default."""
+def serving_tiling(
+    card: Card, workload: Workload, head_shape: tuple[int, int], page_size: int = TUNED_PAGE_SIZE
+) -> Tiling:
+    """The one that was tuned for this workload, if it pads no more than the default.
+
+    The candidates use nearly every register, and may spill at shapes that they were not tuned for.
+    """
     default = default_tiling(card, workload)
-    if head_shape != TUNED_HEAD_SHAPE:
+    if (head_shape, page_size) != (TUNED_HEAD_SHAPE, TUNED_PAGE_SIZE):
         return default
     counts = QUERY_COUNTS[workload.family]
     count = next((count for count in counts if count >= workload.queries), counts[-1])

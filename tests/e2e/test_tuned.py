@@ -2,7 +2,7 @@
 
 import pytest
 
-from hwplugin.kernels.mla_tiling import INTERPRETER, Workload, default_tiling
+from hwplugin.kernels.mla_tiling import INTERPRETER, TUNED_PAGE_SIZE, Workload, default_tiling
 from tests import tune_files
 from tests.e2e import layouts, parity
 
@@ -16,7 +16,8 @@ NEW_TOKENS = 4
 
 def serve_with(start_engine, model, folder, *flags):
     settings = {"HWPLUGIN_MLA_BACKEND": "triton", "HWPLUGIN_CACHE_DIR": str(folder)}
-    return start_engine(model, *layouts.FLAGS, *flags, **settings)
+    pages = ("--block-size", TUNED_PAGE_SIZE)
+    return start_engine(model, *layouts.FLAGS, *pages, *flags, **settings)
 
 
 def assert_parity_through(engine, model, family, tiling):

@@ -6,7 +6,7 @@ from hwplugin.bench.mla_compile import ATTENTION_KERNELS, broken_limits, describ
 from hwplugin.bench.mla_offline import compile_launches
 from hwplugin.bench.tune import launches
 from hwplugin.bench.tune.report import Row
-from hwplugin.bench.tune.subject import KV_DTYPES, PAGE_SIZE, Variant, make_problem
+from hwplugin.bench.tune.subject import KV_DTYPES, Variant, make_problem
 from hwplugin.kernels.mla_tiling import Card
 
 _BATCH = 8
@@ -14,15 +14,11 @@ _CONTEXT = 4096
 
 
 def compile_variant(
-    variant: Variant,
-    card: Card,
-    capability: int,
-    kv_dtype: str | None = None,
-    page_size: int = PAGE_SIZE,
+    variant: Variant, card: Card, capability: int, kv_dtype: str | None = None
 ) -> Row:
     """The resources of `card`'s kernel as a binary for `capability`, and the limits it breaks."""
     kv_dtype = kv_dtype or KV_DTYPES[variant.cache_format]
-    problem = make_problem(kv_dtype, variant.tiling.queries, _BATCH, _CONTEXT, page_size)
+    problem = make_problem(kv_dtype, variant.tiling.queries, _BATCH, _CONTEXT)
     given = launches.arguments(variant.family, problem, torch.device("meta"))
     with compile_launches(capability) as kernels:
         launches.kernel(variant.family, card, variant.tiling)(**given)

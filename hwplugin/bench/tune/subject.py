@@ -10,9 +10,9 @@ from hwplugin.bench.mla_grid import Grid
 from hwplugin.bench.mla_problem import Problem
 from hwplugin.kernels.mla_candidates import WORKLOADS, candidates
 from hwplugin.kernels.mla_shapes import CacheFormat
-from hwplugin.kernels.mla_tiling import Card, Family, Tiling, Workload
+from hwplugin.kernels.mla_tiling import TUNED_PAGE_SIZE, Card, Family, Tiling, Workload
 
-PAGE_SIZE = 64  # FlashMLA takes no other
+PAGE_SIZE = TUNED_PAGE_SIZE
 DTYPE = torch.bfloat16
 KV_DTYPES = MappingProxyType({"plain": "bf16", "fp8": "fp8", "packed": "fp8_ds_mla"})
 MOST_HEADS = 128
@@ -68,9 +68,7 @@ def variants(card: Card, workloads: Iterable[Workload] = WORKLOADS) -> list[Vari
     return list(dict.fromkeys(variant for _, variant in ranked))
 
 
-def make_problem(
-    kv_dtype: str, queries: int, batch: int, context: int, page_size: int = PAGE_SIZE
-) -> Problem:
+def make_problem(kv_dtype: str, queries: int, batch: int, context: int) -> Problem:
     """More queries than a model has heads are several query tokens."""
     heads = min(queries, MOST_HEADS)
-    return Problem(Grid((kv_dtype,), page_size), kv_dtype, heads, queries // heads, batch, context)
+    return Problem(Grid((kv_dtype,), PAGE_SIZE), kv_dtype, heads, queries // heads, batch, context)

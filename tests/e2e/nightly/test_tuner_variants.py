@@ -20,28 +20,27 @@ from hwplugin.bench.tune.subject import KV_DTYPES, variants
 from hwplugin.kernels.mla_tiling import KNOWN_CARDS
 
 HALF = {"plain": "fp16", "fp8": "fp8-fp16", "packed": "fp8_ds_mla-fp16"}
-target, dtype, family, page_size = sys.argv[1:]
+target, dtype, family = sys.argv[1:]
 card, names = KNOWN_CARDS[target], HALF if dtype == "fp16" else KV_DTYPES
 print(json.dumps({
-    str(one): compile_variant(one, card, card.capability, names[one.cache_format], int(page_size))
+    str(one): compile_variant(one, card, card.capability, names[one.cache_format])
     for one in variants(card)
     if one.family == family
 }))
 """
 
 
-def compiled(target, dtype="bf16", family="dense", page_size=64):
-    process = run_python("-c", COMPILE, target, dtype, family, str(page_size))
+def compiled(target, dtype="bf16", family="dense"):
+    process = run_python("-c", COMPILE, target, dtype, family)
     assert process.returncode == 0, process.stderr
     return json.loads(process.stdout)
 
 
-# Sparse attention is given slots, and so does not depend on the size of a page.
-@pytest.mark.parametrize(("family", "page_size"), [("dense", 16), ("dense", 64), ("sparse", 64)])
+@pytest.mark.parametrize("family", ["dense", "sparse"])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("target", KNOWN_CARDS)
-def test_every_variant_fits(target, dtype, family, page_size):
-    rows = compiled(target, dtype, family, page_size)
+def test_every_variant_fits(target, dtype, family):
+    rows = compiled(target, dtype, family)
     assert list(rows) == [str(one) for one in variants(KNOWN_CARDS[target]) if one.family == family]
     assert {name: row["problems"] for name, row in rows.items() if row["problems"]} == {}
     assert max(row["spill_bytes"] for row in rows.values()) == 0

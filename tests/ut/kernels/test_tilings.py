@@ -9,7 +9,7 @@ import torch
 from hwplugin.kernels import sparse_torch, sparse_triton
 from hwplugin.kernels.mla_cases import describe_mismatch, make_case
 from hwplugin.kernels.mla_reference import mla_decode_reference
-from hwplugin.kernels.mla_tiling import KNOWN_CARDS, Tiling
+from hwplugin.kernels.mla_tiling import KNOWN_CARDS, TUNED_PAGE_SIZE, Tiling
 from hwplugin.kernels.shard import Shard
 from hwplugin.kernels.sparse_cases import attention_case, make_rows, moved
 from tests.ut.kernels.guards import Fence, decode_fenced
@@ -35,7 +35,7 @@ def assert_variant_matches(device, card, family, cache_format, tiling, dtype=BF1
     queries = tiling.queries - PADDED_QUERIES
     if family == "dense":
         stored = dtype if cache_format == "plain" else sparse_torch.E4M3
-        shape = {"heads": queries // 2, "query_len": 2}
+        shape = {"heads": queries // 2, "query_len": 2, "page_size": TUNED_PAGE_SIZE}
         case = make_case((keys, 0, 3), dtype=dtype, cache_dtype=stored, **shape)
         assert_dense_matches(case, device, card, tiling)
         return

@@ -146,9 +146,10 @@ def test_a_tuned_tiling_serves_the_counts_below_its_own_unless_it_pads_more():
     assert served(96) == default_tiling(A100, Workload("dense", "plain", 96))
 
 
-def test_other_head_shapes_keep_their_defaults():
+@pytest.mark.parametrize("shape", [((256, 64), 64), ((512, 64), 16)], ids=["head", "page"])
+def test_other_shapes_keep_their_defaults(shape):
     for workload in WORKLOADS:
-        assert serving_tiling(TUNED_A100, workload, (256, 64)) == default_tiling(A100, workload)
+        assert serving_tiling(TUNED_A100, workload, *shape) == default_tiling(A100, workload)
 
 
 @pytest.mark.parametrize("target", KNOWN_CARDS)

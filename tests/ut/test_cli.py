@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hwplugin.diagnostics.installation.release import describe_release
-from hwplugin.patch import platform, sparse, worker
+from hwplugin.patch import catalogue
 from tests.environment import child_environment
 
 
@@ -50,10 +50,7 @@ def test_env_shows_a_bad_value_beside_the_rest():
 
 def test_patches_lists_every_record():
     report = json.loads(hwplugin("patches", "--json").stdout)
-    names = [
-        patch.name
-        for patch in (*platform.PATCHES, *platform.RAY_PATCHES, *worker.PATCHES, *sparse.PATCHES)
-    ]
+    names = [patch.name for patch in catalogue.PATCHES]
     assert [patch["name"] for patch in report["patches"]] == names
     assert all(patch["reason"] and patch["removable_when"] for patch in report["patches"])
     assert "HWPLUGIN_TRITON_MLA" in [entry["name"] for entry in report["registrations"]]
@@ -79,5 +76,6 @@ def test_a_mistake_exits_with_2_and_no_traceback(arguments):
 
 
 def test_the_command_starts_without_torch_or_vllm():
-    code = "import sys, hwplugin.cli; print({'torch', 'triton', 'vllm'} & set(sys.modules))"
+    code = "import sys, hwplugin.cli; hwplugin.cli.build_app(); "
+    code += "print({'torch', 'triton', 'vllm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

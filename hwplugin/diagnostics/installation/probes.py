@@ -3,13 +3,16 @@
 import contextlib
 import os
 import pkgutil
-from importlib import metadata
+from importlib import import_module, metadata
+from importlib.util import find_spec
 from typing import Any
 
 import pynvml
 
-from hwplugin.detect import Backend, detect
+from hwplugin.detect import detect
 from hwplugin.errors import HwpluginError
+from hwplugin.hardware.catalogue import record_of
+from hwplugin.patch.registry import Phase
 from hwplugin.topology.machines.devices import GIB
 
 
@@ -22,11 +25,12 @@ def torch_devices(backend: str | None) -> dict[str, Any]:
     """Imports what the backend does, and adds on each visible device."""
     import torch
 
-    if backend == Backend.ASCEND:
-        import torch_npu  # noqa: F401
-    device_type = {"cuda": "cuda", "ascend": "npu"}.get(backend or "")
-    count = torch.get_device_module(device_type).device_count() if device_type else 0
-    devices = [_try_device(f"{device_type}:{index}") for index in range(count)]
+    devices = []
+    if backend and not (record := record_of(backend)).is_cpu:
+        if record.torch_extension:
+            import_module(record.torch_extension)
+        count = torch.get_device_module(record.device_type).device_count()
+        devices = [_try_device(f"{record.device_type}:{index}") for index in range(count)]
     return {"cuda": torch.version.cuda, "devices": devices}
 
 
@@ -74,7 +78,7 @@ def moved_targets(backend: str) -> list[str]:
     """Loads the platform as vLLM does, and then looks at all that a worker would replace."""
     from vllm.platforms import current_platform
 
-    from hwplugin.patch import platform, sparse, worker
+    from hwplugin.patch import catalogue, worker
 
     if getattr(type(current_platform), "hwplugin_backend", None) != backend:
         raise HwpluginError(
@@ -82,9 +86,9 @@ def moved_targets(backend: str) -> list[str]:
             "Add hwplugin to VLLM_PLUGINS or unset that, or else reinstall hwplugin.",
         )
     faults = []
-    for patch in (*platform.PATCHES, *worker.PATCHES, *sparse.PATCHES):
+    for patch in catalogue.PATCHES:
         try:
-            if backend in patch.backends:
+            if backend in patch.backends and (patch.phase is not Phase.RAY or find_spec("ray")):
                 patch.check()
         except HwpluginError as error:
             faults.append(error.cause)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from hwplugin import envs
-from hwplugin.detect import Backend
+from hwplugin.hardware.records import Backend
 from hwplugin.patch.registry import DATA, OPAQUE, Patch, Phase
 
 _store_patch = partial(

@@ -1,6 +1,6 @@
 """Requests that vLLM's scheduler would answer wrongly, on every backend."""
 
-from hwplugin.detect import Backend
+from hwplugin.hardware.records import Backend
 from hwplugin.patch.registry import Patch, Phase
 
 DEAD_ENDS = Patch(

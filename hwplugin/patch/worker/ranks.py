@@ -1,6 +1,6 @@
 """Where every backend's ranks meet: at start-up, and before each step."""
 
-from hwplugin.detect import Backend
+from hwplugin.hardware.records import Backend
 from hwplugin.patch.registry import Patch, Phase
 
 PATCHES = (

@@ -1,6 +1,6 @@
 """Requests that vLLM's model runner would answer wrongly, on every backend."""
 
-from hwplugin.detect import Backend
+from hwplugin.hardware.records import Backend
 from hwplugin.patch.registry import Patch, Phase
 
 PATCHES = (

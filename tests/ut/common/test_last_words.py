@@ -1,4 +1,4 @@
-"""How a command ends after a refusal. tests/e2e/nightly/test_refusals.py does this with vLLM."""
+"""How a command ends after a refusal. tests/e2e/nightly/test_last_words.py does it with vLLM."""
 
 import subprocess
 import sys

@@ -19,7 +19,12 @@ from vllm.utils.math_utils import cdiv
 from hwplugin.common.attn.indexer import Indexer
 from hwplugin.common.attn.selection import backend_for
 from hwplugin.common.attn.sparse_mla import TorchSparseMLABackend
-from hwplugin.common.attn.token_choice import OFFER_PARTS, Scoring, rows_per_exchange
+from hwplugin.common.attn.token_choice import (
+    OFFER_PARTS,
+    Scoring,
+    gather_by_rank,
+    rows_per_exchange,
+)
 from hwplugin.kernels.sparse.inputs import Keys, Norm, Queries, Rotary
 from hwplugin.kernels.sparse.triton_ops import scratch_bytes
 
@@ -160,7 +165,7 @@ class SparseAttention(DeepseekV32Attention):
             return None
         scoring = Scoring(self.impl.kernels, *inputs, metadata.rows)
         scoring.make_offer(self._offer_in(parcel, tokens, rows))
-        parcels = self.dcp_manager.group.all_gather(parcel[None], dim=0)
+        parcels = gather_by_rank(self.dcp_manager.group, parcel)
         scoring.merge_offers(self._offer_in(parcels, tokens, rows), chosen)
         return self._queries_in(parcels, tokens).transpose(0, 1)
 
@@ -171,7 +176,7 @@ class SparseAttention(DeepseekV32Attention):
         if len(own) <= manager.direct_query_gather_max_tokens:
             return manager.query_gather(own)
         # As [tokens, ranks, heads, width], which attention reads with no copy.
-        return manager.group.all_gather(own[None], dim=0).transpose(0, 1)
+        return gather_by_rank(manager.group, own).transpose(0, 1)
 
 
 def _rms_norm(layer: RMSNorm) -> Norm:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from vllm.distributed import get_dcp_group, get_tp_group
+from vllm.distributed import GroupCoordinator, get_dcp_group, get_tp_group
 
 from hwplugin.kernels.sparse.shapes import Rows, SparseKernels
 
@@ -39,7 +39,8 @@ class Scoring:
                 continue
             offer = out.new_empty(OFFER_PARTS, *out.shape)
             part.make_offer(offer)
-            self.merge_offers(get_dcp_group().all_gather(offer[None], dim=0), out)
+            offers = gather_by_rank(get_dcp_group(), offer.flatten(0, 1))
+            self.merge_offers(offers.unflatten(1, (OFFER_PARTS, -1)), out)
 
     def choose_in_turns(self, chosen: Tensor) -> None:
         """The same, with the TP ranks that hold the same keys taking turns at the rows.
@@ -72,3 +73,11 @@ class Scoring:
 
 def rows_per_exchange(shards: int, count: int) -> int:
     return max(1, MAX_GATHERED_CANDIDATES // (shards * count))
+
+
+def gather_by_rank(group: GroupCoordinator, own: Tensor) -> Tensor:
+    """[ranks, *own.shape]. Only the first dimension of `own` may depend on the step.
+
+    With VLLM_USE_NCCL_SYMM_MEM, vLLM keeps a buffer for good for each shape of the others.
+    """
+    return group.all_gather(own, dim=0).unflatten(0, (group.world_size, -1))

@@ -48,3 +48,18 @@ def test_parity(start_engine, tiny_model, case, path):
         unseen = parity.random_prompts([130], 500, seed=1)
         dense = parity.errors(parity.load_reference(model), engine.greedy(unseen, 2)).max()
         assert dense > 10 * parity.FLOAT32_TOLERANCE
+
+
+def test_padded_steps_under_dcp_gather_rows_of_one_shape_whatever_their_size(
+    start_engine, tiny_model
+):
+    """vLLM's gather through symmetric memory keeps a buffer for each shape of a row."""
+    model = tiny_model("glm_moe_dsa")
+    worker = ("--worker-cls", "tests.e2e.nvidia_model.PaddingWorker")
+    with start_engine(model, *FLAGS, *CASES["dcp"][1], *worker) as engine:
+        engine.ask_workers("watch_gathers")
+        layouts.assert_parity(engine, model, new_tokens=6)
+        assert all(len(paddings) > 2 for paddings in engine.ask_workers("paddings_seen"))
+        for shapes in engine.ask_workers("gathered_row_shapes"):
+            # Flat parcels of queries with candidates, and queries alone.
+            assert [len(shape) for shape in shapes] == [0, 2], shapes

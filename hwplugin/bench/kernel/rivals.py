@@ -37,14 +37,17 @@ def _stock_module() -> ModuleType:
     return _import_vllm("v1.attention.backends.mla.triton_mla")
 
 
+def _has_flashmla() -> bool:
+    if torch.cuda.is_available():
+        _import_vllm("_flashmla_C")  # vLLM would hide why its library does not load
+    return bool(_import_vllm("v1.attention.ops.flashmla").is_flashmla_dense_supported()[0])
+
+
 def find_rivals() -> tuple[dict[str, Contender], list[str]]:
     """The kernels that this machine can run, and a note on each of the others."""
     probes: dict[str, tuple[Contender, Callable[[], object]]] = {
         STOCK: (triton_mla, _stock_module),
-        "FLASHMLA": (
-            flashmla,
-            lambda: _import_vllm("v1.attention.ops.flashmla").is_flashmla_dense_supported()[0],
-        ),
+        "FLASHMLA": (flashmla, _has_flashmla),
         "FLASH_ATTN_MLA": (
             flash_attn_mla,
             lambda: _import_vllm("v1.attention.backends.fa_utils").flash_attn_supports_mla(),

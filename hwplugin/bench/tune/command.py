@@ -19,6 +19,8 @@ from hwplugin.kernels.mla.tune_file import card_name
 from hwplugin.kernels.native import cache_folder
 
 EXIT_INTERRUPTED = 130
+# Few items take this long, even with a new process and a cold compile.
+SUSPECT_SECONDS = 30
 
 
 def run_command(options: Options, as_json: bool) -> int:
@@ -68,6 +70,12 @@ def summary(report: Report, out: Path | None) -> Iterator[str]:
     )
     for failure in findings.failures:
         yield f"failed: {failure['stage']} {failure['item']}: {failure['cause']}"
+    for item in findings.skipped:
+        if item["ran_seconds"] >= SUSPECT_SECONDS:
+            yield (
+                f"may have hung: {item['stage']} {item['item']}: its stage ended after it had run "
+                f"for {item['ran_seconds']} s. Give more --seconds to find out."
+            )
     for row in findings.compiled:
         yield from (f"over a limit: {problem}" for problem in row["problems"])
     for workload, tiling in report.tilings.items():

@@ -75,8 +75,9 @@ class Tuner:
                 outcome.job.record(outcome.result)
             elif outcome.failure:
                 self.findings.failures.append(item | {"cause": outcome.failure})
+                outcome.job.withdraw()
             else:
-                self.findings.skipped.append(item)
+                self.findings.skipped.append(item | {"ran_seconds": round(outcome.ran_seconds)})
                 return
             verdict = f" FAILED. {outcome.failure}" if outcome.failure else ""
             self._progress(f"{stage} {done}/{total}: {outcome.job.name}{verdict}")
@@ -182,7 +183,11 @@ class Tuner:
                 del self.report.tilings[workload]
 
         work = partial(timing.time_tilings, self.subject, workload, tilings)
-        return Job(str(workload), work, record)
+        return Job(str(workload), work, record, partial(self._withdraw, workload))
+
+    def _withdraw(self, workload: Workload) -> None:
+        """Timing is the only check at real sizes, so a tiling that fails there must not serve."""
+        self.report.tilings.pop(workload, None)
 
     def _time(self) -> list[Queue]:
         card = replace(self.subject.card, tuned=tuple(self.report.tilings.items()))
@@ -200,6 +205,7 @@ class Tuner:
                 f"{grid.query_lens[0]}, {grid.batches[0]} requests of {grid.contexts[0]} tokens",
                 partial(timing.time_beside_rivals, tuned, grid, self.options.rivals),
                 record,
+                partial(self._withdraw, timing.workload_of(grid)),
             )
             for grid in timing.benchmark_shapes(tuned)
         ]
@@ -208,6 +214,7 @@ class Tuner:
                 f"sparse prefill with {heads} index heads",
                 partial(timing.time_prefill, tuned, heads),
                 self.findings.prefill.append,
+                partial(self._withdraw, timing.PREFILL_WORKLOAD),
             )
             for heads in sparse_problem.INDEX_HEADS
         ]

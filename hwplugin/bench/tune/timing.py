@@ -18,6 +18,7 @@ from hwplugin.bench.tune import launches
 from hwplugin.bench.tune.report import Row
 from hwplugin.bench.tune.subject import DTYPE, KV_DTYPES, PAGE_SIZE, Subject, make_problem
 from hwplugin.kernels.mla.reference import mla_decode_reference
+from hwplugin.kernels.mla.shapes import CacheFormat
 from hwplugin.kernels.mla.tiling import Family, Tiling, Workload
 from hwplugin.kernels.sparse import torch_ops as sparse_torch
 from hwplugin.kernels.sparse.cases import Arguments
@@ -29,6 +30,7 @@ SHORTEST_SHARE = 1 / 16
 PREFILL_ROWS, PREFILL_CONTEXT = 2048, 32768
 _INTERPRETED_PREFILL = (4, 40)
 _PREFILL_HEADS = 16
+PREFILL_WORKLOAD = Workload("sparse", "plain", _PREFILL_HEADS)
 
 
 def time_on_cpu(launch: Launch) -> float:
@@ -91,6 +93,14 @@ def benchmark_shapes(subject: Subject) -> list[Grid]:
         for batch, context in sizes
         for kind in kinds
     ]
+
+
+def workload_of(shape: Grid) -> Workload:
+    """The one whose tuned tiling serves this one of the `benchmark_shapes`."""
+    family: Family = "dense" if shape.families == ("dense",) else "sparse"
+    formats: dict[str, CacheFormat] = {"fp8": "fp8", "fp8_ds_mla": "packed"}
+    queries = shape.heads[0] * shape.query_lens[0]
+    return Workload(family, formats.get(shape.kv_dtypes[0], "plain"), queries).as_tuned()
 
 
 @functools.cache

@@ -30,6 +30,8 @@ class Job:
     """Is pickled, and runs in another process."""
     record: Callable[[Row], None] = lambda _: None
     """Runs here, with the result of work that succeeded."""
+    withdraw: Callable[[], None] = lambda: None
+    """Runs here if the work failed."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Outcome:
     result: Row | None = None
     failure: str | None = None
     """If there is neither, the time ran out."""
+    ran_seconds: float = 0
+    """How long it had been running by then."""
 
 
 def run_queues(queues: Sequence[Queue], deadline: float, report: Callable[[Outcome], None]) -> None:
@@ -71,11 +75,15 @@ def _outcomes(queue: Queue, deadline: float, stop: threading.Event) -> Iterator[
         return stop.is_set() or time.monotonic() >= deadline
 
     while waiting and not is_over():
+        begun = time.monotonic()
         try:
             for answer in _answers(list(waiting), queue.settings, deadline, stop):
                 yield Outcome(waiting.popleft(), answer.get("result"), answer.get("failure"))
+                begun = time.monotonic()
         except NoAnswerError as error:
-            if not is_over():
+            if is_over():
+                yield Outcome(waiting.popleft(), ran_seconds=time.monotonic() - begun)
+            else:
                 yield Outcome(waiting.popleft(), failure=error.cause)
     yield from map(Outcome, waiting)
 

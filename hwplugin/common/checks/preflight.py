@@ -18,6 +18,7 @@ from hwplugin.common.attn.mla import own_shard
 from hwplugin.common.attn.selection import backend_for, has_our_indexer
 from hwplugin.common.ranks import agreement
 from hwplugin.errors import HwpluginError, UnsupportedError
+from hwplugin.kernels.mla.tiling import TUNED_PAGE_SIZE
 from hwplugin.kernels.mla.tune_file import find_tuning
 from hwplugin.kernels.sparse.inputs_check import LayerShape
 from hwplugin.patch.platform import TRITON_MLA, TRITON_SPARSE_MLA
@@ -40,7 +41,7 @@ def confirm_mla_kernel(
     with set_current_vllm_config(vllm_config):
         is_sparse = any(_gets_sparse_kernels(vllm_config, *one) for one in models)
         is_ours = is_sparse or any(_gets(TRITON_MLA, vllm_config, False, *one) for one in models)
-        is_tuned = is_ours and _announce_tilings(device)
+        is_tuned = is_ours and _announce_tilings(device, is_sparse, vllm_config)
         faults = _faults_of_all_ranks(vllm_config, device, alone)
         if faults and (is_tuned if alone else any(agreement.gather(is_tuned, get_world_group()))):
             logger.warning(
@@ -69,11 +70,21 @@ def confirm_mla_kernel(
     selector._cached_get_attn_backend.cache_clear()
 
 
-def _announce_tilings(device: torch.device) -> bool:
+def _announce_tilings(device: torch.device, is_sparse: bool, vllm_config: VllmConfig) -> bool:
     """Whether tuned tilings are in use."""
     tuning = find_tuning(device)
     for warning in tuning.warnings:
         logger.warning("hwplugin ignores a tune file. %s", warning)
+    if (
+        tuning.card.tuned
+        and not is_sparse
+        and vllm_config.cache_config.block_size != TUNED_PAGE_SIZE
+    ):
+        logger.info(
+            "hwplugin uses its built-in tilings: the tuned ones are for --block-size %d.",
+            TUNED_PAGE_SIZE,
+        )
+        return False
     if tuning.card.tuned:
         logger.info("hwplugin uses %d tuned tilings from %s.", len(tuning.card.tuned), tuning.path)
     elif envs.TUNED_TILINGS.get():

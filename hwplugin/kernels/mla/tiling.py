@@ -30,6 +30,12 @@ class Workload:
     def __str__(self) -> str:
         return f"{self.family} {self.cache_format}, {self.queries} queries"
 
+    def as_tuned(self) -> "Workload":
+        """With the next count of queries that is tuned, or else the largest."""
+        counts = QUERY_COUNTS[self.family]
+        count = next((count for count in counts if count >= self.queries), counts[-1])
+        return replace(self, queries=count)
+
 
 @dataclass(frozen=True)
 class Card:
@@ -203,9 +209,7 @@ def serving_tiling(
     default = default_tiling(card, workload)
     if (head_shape, page_size) != (TUNED_HEAD_SHAPE, TUNED_PAGE_SIZE):
         return default
-    counts = QUERY_COUNTS[workload.family]
-    count = next((count for count in counts if count >= workload.queries), counts[-1])
-    nearest = replace(workload, queries=count)
+    nearest = workload.as_tuned()
     tiling = next((tiling for known, tiling in card.tuned if known == nearest), default)
     wastes_more = tiling.padded(workload.queries) > default.padded(workload.queries)
     return default if wastes_more else tiling

@@ -12,7 +12,7 @@ from hwplugin.bench.tune.subject import FEWEST_QUERIES
 from hwplugin.kernels.mla import tune_file
 from hwplugin.kernels.mla.candidates import WORKLOADS
 from hwplugin.kernels.mla.tiling import INTERPRETER
-from tests import tune_files
+from tests import stub_driver, tune_files
 from tests.environment import REPOSITORY, child_environment
 from tests.ut.bench.kernel.test_compile import run_python
 from tests.ut.bench.tune.test_command import BLOCKED, bare_machine
@@ -76,3 +76,26 @@ def test_an_interrupted_run_keeps_what_it_found(tmp_path):
     report = json.loads((tmp_path / FILE_NAME).read_text())
     assert report["checks"]
     assert not report["finished"]
+
+
+FLASHMLA_ON_HOPPER = """
+import pathlib, sys, torch
+from unittest import mock
+from hwplugin.bench.kernel import rival_folder, rivals
+
+hopper = {"is_available": lambda: True, "get_device_capability": lambda: (9, 0)}
+with mock.patch.multiple(torch.cuda, **hopper):
+    rival_folder.stand_in_for_vllm(pathlib.Path(sys.argv[1]))
+    found, notes = rivals.find_rivals()
+print("FLASHMLA" in found and torch.ops._flashmla_C.dense_decode_fwd, *notes)
+"""
+
+
+def test_flashmla_loads_from_the_folder_or_says_why_not(tmp_path):
+    assert run_python("scripts/prepare_rivals.py", tmp_path).returncode == 0
+    driver = {"LD_LIBRARY_PATH": stub_driver.build(tmp_path)}
+    loaded = run_python("-c", FLASHMLA_ON_HOPPER, tmp_path, **driver)
+    assert loaded.stdout.startswith("_flashmla_C.dense_decode_fwd"), loaded.stdout + loaded.stderr
+    (tmp_path / "vllm/_flashmla_C.abi3.so").write_text("not a library")
+    broken = run_python("-c", FLASHMLA_ON_HOPPER, tmp_path, **driver)
+    assert broken.stdout.startswith("False FLASHMLA is left out: ImportError")

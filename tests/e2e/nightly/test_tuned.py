@@ -26,6 +26,16 @@ def test_a_bad_file_is_ignored_with_a_warning(
         assert_parity_through(engine, model, "dense", BUILT_IN)
 
 
+def test_another_block_size_keeps_the_built_in_tilings_and_says_so(
+    start_engine, tiny_model, tmp_path
+):
+    tune_files.write(tmp_path)
+    model = tiny_model("deepseek_v3")
+    with serve_with(start_engine, model, tmp_path, "--block-size", 16) as engine:
+        assert "built-in tilings: the tuned ones are for --block-size 64" in engine.log
+        assert_parity_through(engine, model, "dense", BUILT_IN)
+
+
 def test_tilings_that_fail_on_one_rank_are_dropped_on_all(start_engine, tiny_model, tmp_path):
     tune_files.write(tmp_path)
     model = tiny_model("deepseek_v3")

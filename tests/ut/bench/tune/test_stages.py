@@ -37,6 +37,8 @@ class Script:
     spilling: tuple = ()
     wrong: tuple = ()
     unreached: tuple = ()  # functions
+    failing: tuple = ()  # functions
+    ran_seconds: float = 0
     after_each: object = lambda: None
     ran: list = field(default_factory=list)
     deadlines: list = field(default_factory=list)
@@ -52,7 +54,9 @@ class Script:
     def outcome(self, job):
         function = job.work.func
         if function in self.unreached:
-            return Outcome(job)
+            return Outcome(job, ran_seconds=self.ran_seconds)
+        if function in self.failing:
+            return Outcome(job, failure="It is off the reference.")
         if function is compiling.compile_variant:
             spills = job.name in self.spilling
             return Outcome(job, {"problems": ["It spills."] if spills else []})
@@ -154,6 +158,18 @@ def test_an_earlier_runs_tilings_stay_until_they_are_judged(tmp_path):
     cut_short.wrong = (named(LAST),)
     assert earlier.keys() - chosen(tune(tmp_path, cut_short)).keys() >= {WORKLOAD}
     assert chosen(tune(tmp_path, Script())) == {}
+
+
+@pytest.mark.parametrize("stage", [timing.time_tilings, timing.time_beside_rivals])
+def test_a_tiling_that_fails_at_real_sizes_does_not_serve(tmp_path, stage):
+    assert chosen(tune(tmp_path, Script({LAST: 2}))) == {WORKLOAD: LAST}
+    assert chosen(tune(tmp_path, Script({LAST: 2}, failing=(stage,)))) == {}
+
+
+@pytest.mark.parametrize(("seconds", "is_named"), [(5, False), (70, True)])
+def test_an_item_that_ran_long_before_its_stage_ended_is_named(tmp_path, seconds, is_named):
+    report = tune(tmp_path, Script(unreached=(timing.time_prefill,), ran_seconds=seconds))
+    assert any(line.startswith("may have hung: time") for line in summary(report, None)) == is_named
 
 
 def test_hopper_checks_the_older_cards_kernels_and_times_only_its_own(tmp_path):

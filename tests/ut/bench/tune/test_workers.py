@@ -57,3 +57,4 @@ def test_a_process_is_replaced_only_if_it_may_be_broken():
 def test_at_the_deadline_the_rest_is_neither_run_nor_called_a_failure(tmp_path):
     outcomes = run([partial(hang, tmp_path / "pid"), answer], seconds=1)
     assert [(outcome.result, outcome.failure) for outcome in outcomes] == [(None, None)] * 2
+    assert outcomes[0].ran_seconds > outcomes[1].ran_seconds == 0

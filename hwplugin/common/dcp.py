@@ -90,8 +90,13 @@ def install_dcp_merge(
                 manager.v_up_proj_combine = adapter.v_up_proj_combine
         is_at_risk = manager.group.device_communicator.matmul_reads_past_operands()
         if is_at_risk and envs.DCP_MERGE.get() != STOCK:
-            for name in MATMUL_WEIGHTS:
-                guard(getattr(layer, name, None))
+            guard_matmuls(layer)
+
+
+def guard_matmuls(layer: torch.nn.Module) -> None:
+    """Does nothing to a layer that is not MLA."""
+    for name in MATMUL_WEIGHTS:
+        guard(getattr(layer, name, None))
 
 
 def choose_merge(manager: Any, parallel: ParallelConfig, device: torch.device) -> Merge | None:

@@ -11,6 +11,9 @@ from hwplugin.common.dcp import install_dcp_merge
 class PluginModelRunner(GPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        install_dcp_merge(self.loaded_models(), self.parallel_config, self.device)
+
+    def loaded_models(self) -> list[torch.nn.Module]:
+        """The target, and its draft if that is a model."""
         draft = getattr(self.speculator, "model", None)
-        models = [model for model in (self.model, draft) if isinstance(model, torch.nn.Module)]
-        install_dcp_merge(models, self.parallel_config, self.device)
+        return [model for model in (self.model, draft) if isinstance(model, torch.nn.Module)]

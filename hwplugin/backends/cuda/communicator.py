@@ -18,6 +18,10 @@ from hwplugin.kernels.dcp_partials import DcpKernels
 OVER_READING_MAJOR_CAPABILITY = 12
 
 
+def card_reads_past_operands() -> bool:
+    return bool(current_platform.get_device_capability().major == OVER_READING_MAJOR_CAPABILITY)
+
+
 class CudaCommunicator(cuda_communicator.CudaCommunicator, Communicator):
     """vLLM's NCCL, all-reduce and expert paths, unchanged. The base stands in without PyNCCL."""
 
@@ -33,13 +37,13 @@ class CudaCommunicator(cuda_communicator.CudaCommunicator, Communicator):
         return super().automatic_dcp_merges(manager)
 
     def matmul_reads_past_operands(self) -> bool:
-        return self._capability().major == OVER_READING_MAJOR_CAPABILITY
+        return card_reads_past_operands()
 
     def dcp_kernels(self) -> DcpKernels:
         return dcp_triton
 
     def peer_library(self, dtype: torch.dtype) -> ctypes.CDLL:
-        return peer.cuda_library(dtype, [self._capability().to_int()])
+        return peer.cuda_library(dtype, [current_platform.get_device_capability().to_int()])
 
     def all_gatherv(
         self, input_: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None
@@ -63,6 +67,3 @@ class CudaCommunicator(cuda_communicator.CudaCommunicator, Communicator):
 
     def _has_pynccl(self) -> bool:
         return self.pynccl_comm is not None and not self.pynccl_comm.disabled
-
-    def _capability(self) -> Any:
-        return current_platform.get_device_capability()

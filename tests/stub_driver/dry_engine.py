@@ -1,45 +1,22 @@
 """vLLM's engine core over our CUDA worker, for `dry_run`."""
 
 import contextlib
-import traceback
-from collections import defaultdict
 from unittest import mock
 
-from vllm.config import set_current_vllm_config
-from vllm.distributed import set_custom_all_reduce
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.attention import MLAAttention
-from vllm.platforms import current_platform
 from vllm.sampling_params import SamplingParams
-from vllm.utils.mem_utils import MemorySnapshot
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.request import Request
 
 from hwplugin.backends.cuda.worker import CudaWorker
-from hwplugin.bench.mla_offline import compile_launches
-from hwplugin.common.dcp_merges import Merge
-from hwplugin.common.sparse_mla import SparseMLAImpl
-from hwplugin.diagnostics.stand_ins import as_rank
-from hwplugin.patch import sparse
-from hwplugin.topology.layout import MAX_DEVICES
-from tests.stub_driver.meta_card import CUDA
+from hwplugin.common import roll_call
+from hwplugin.kernels.dcp_cases import MergeCase
+from tests.stub_driver import watchers
 
-NEW_TOKENS = 3
-
-
-class Worker(CudaWorker):
-    def init_device(self):
-        """The ranks have been joined already."""
-        self.device = CUDA
-        self.init_snapshot = MemorySnapshot(device=CUDA)
-        self.requested_memory = self.init_snapshot.total_memory // 2
-        self._init_workspace_and_model_runner()
-
-
-class UnbuiltLibrary(mock.MagicMock):
-    def _increment_mock_call(self, *args, **kwargs):
-        """A record of the call would keep its tensors alive."""
+NEW_TOKENS = 6
+LONG_PROMPT = 32768
 
 
 def run_requests(engine, lengths, **sampling):
@@ -52,84 +29,65 @@ def run_requests(engine, lengths, **sampling):
         engine.post_step(engine.step_fn()[1])
 
 
-def engine_config(**arguments):
-    with (
-        mock.patch.object(type(current_platform), "device_count", return_value=MAX_DEVICES),
-        # vLLM would inspect the model's class in a further process, which has no card.
-        mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda job: job()),
-    ):
-        return EngineArgs(
-            **arguments,
-            skip_tokenizer_init=True,
-            load_format="dummy",
-            worker_cls=f"{__name__}.Worker",
-            distributed_executor_backend="mp",
-            enable_flashinfer_autotune=False,
-            enable_extensible_kv_cache=False,  # it maps pages through the driver
-        ).create_engine_config()
+def engine_config(arguments):
+    """With the defaults of `vllm serve`."""
+    # vLLM would inspect the model's class in a further process, which has no card.
+    with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda job: job()):
+        flags = EngineArgs(**arguments, skip_tokenizer_init=True, load_format="dummy")
+        return flags.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
 @contextlib.contextmanager
-def watching(ledger, config):
-    def note_deep_gemm():
-        ledger.faults.add(f"DeepGEMM is called by {traceback.extract_stack()[-2].name}")
-
-    def attend(impl, q, cache, metadata, layer):
-        if ledger.is_capturing and metadata.max_seq_len < config.model_config.max_model_len:
-            ledger.faults.add("a graph is captured for less than the longest context")
-        return forward_mqa(impl, q, cache, metadata, layer)
-
-    def load_flashinfer(module):
-        ledger.operators.add(f"flashinfer::{module.name}")
-        return UnbuiltLibrary()
-
-    forward_mqa = SparseMLAImpl.forward_mqa
+def without_comparisons():
+    """Meta tensors have no values."""
     with (
-        mock.patch("vllm.utils.deep_gemm._lazy_init", note_deep_gemm),
-        mock.patch("flashinfer.jit.core.JitSpec.build_and_load", load_flashinfer),
-        mock.patch.object(Merge, "check"),  # it compares values
-        mock.patch.object(SparseMLAImpl, "forward_mqa", attend),
+        mock.patch.object(roll_call, "try_a_collective"),
+        mock.patch.object(MergeCase, "describe_mismatch", return_value=None),
     ):
         yield
 
 
 def describe_layers(config):
-    layers = [x for x in config.compilation_config.static_forward_context.values() if is_mla(x)]
-    holders = [x.impl for x in layers] + [x.indexer for x in layers if x.indexer]
+    layers = watchers.mla_layers(config)
+    indexers = [layer.indexer for layer in layers if getattr(layer, "indexer", None)]
+    holders = [layer.impl for layer in layers] + indexers if indexers else []
     return {
-        "layers": [f"{type(x).__name__} on {x.attn_backend.get_name()}" for x in layers],
+        "layers": [f"{type(x).__name__} on {x.get_attn_backend().get_name()}" for x in layers],
         "choice_buffers": len({id(holder.topk_indices_buffer) for holder in holders}),
+        "direct_workspace": any(x.dcp_manager and x.dcp_manager.direct_a2a for x in layers),
     }
 
 
-def is_mla(layer):
-    return isinstance(layer, MLAAttention)
+def serve(ledger, arguments):
+    config, launches = engine_config(arguments), {}
 
+    def watch_an_indexed_layer(result, worker):
+        merges.clear()  # of the start-up check
+        layers = [x for x in watchers.mla_layers(config) if getattr(x, "indexer", None)]
+        if layers:
+            launches["layer"] = watchers.layer_launches(ledger, layers[0])
 
-def serve(ledger, with_stock_layer=False, **arguments):
-    if with_stock_layer:
-        sparse.PATCHES = ()
-    config = engine_config(**arguments)
-    set_custom_all_reduce(False)
-    with contextlib.ExitStack() as stack:
-        kernels = stack.enter_context(
-            compile_launches(current_platform.get_device_capability().to_int())
-        )
-        stack.enter_context(watching(ledger, config))
-        with set_current_vllm_config(config):
-            stack.enter_context(as_rank(0, config, current_platform.get_device_communicator_cls()))
+    operands = watchers.matmul_operands(ledger, config)
+    with (
+        without_comparisons(),
+        watchers.graph_metadata(ledger, config) as compared,
+        watchers.our_merges() as merges,
+        watchers.observing(CudaWorker, "load_model", watch_an_indexed_layer),
+    ):
         engine = EngineCore(config, UniProcExecutor, collect_stats=False)
-        ledger.peak_bytes = at_rest = ledger.live_bytes
+        memory = ledger.memory
+        memory.peak_bytes = at_rest = memory.live_bytes
         run_requests(engine, [config.model_config.max_model_len - 2 * NEW_TOKENS], temperature=0)
         run_requests(engine, [3, 100, 3000], top_p=0.9, top_k=20, logprobs=2)
-    shared_bytes = defaultdict(int)
-    for kernel in kernels:
-        shared_bytes[kernel.name] = max(shared_bytes[kernel.name], kernel.metadata.shared)
+        run_requests(engine, [4, 50], top_p=0.9, top_k=20)
+    worker = engine.model_executor.driver_worker.worker
     return {
         **describe_layers(config),
-        "shared_bytes": shared_bytes,
-        "operators": sorted(ledger.operators),
-        "faults": sorted(ledger.faults),
-        "step_bytes": ledger.peak_bytes - at_rest,
-        "profiled_bytes": engine.model_executor.driver_worker.worker.peak_activation_memory,
+        "merges": sorted(merges),
+        "compared_metadata": sorted(compared),
+        "disjoint_operands": {name: all(seen) for name, seen in operands.items()},
+        "layer_launches": launches.get("layer", {}),
+        "step_bytes": memory.peak_bytes - at_rest,
+        "spare_bytes": memory.limit_bytes and memory.limit_bytes - memory.peak_bytes,
+        "profiled_bytes": worker.peak_activation_memory,
     }

@@ -1,41 +1,45 @@
 """Run under the stub driver: vLLM's engine starts and serves on a meta card, as the first rank.
 
-Usage: python -m tests.stub_driver.dry_run REPORT ENGINE_ARGUMENTS_AS_JSON
+Usage: python -m tests.stub_driver.dry_run REPORT REQUEST_AS_JSON
 """
 
 import json
-import os
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
+from tests.stub_driver.compiler import compiling_for_meta
+from tests.stub_driver.libraries import libraries
+from tests.stub_driver.machines import Machine
 from tests.stub_driver.meta_card import meta_card
-
-CAPABILITY = int(os.environ["STUB_CAPABILITY"])
-# Multiprocessors, and the shared memory of one program: A100, L40S, RTX PRO 6000.
-CARDS = {80: (108, 163 << 10), 89: (142, 99 << 10), 120: (188, 99 << 10)}
-
-
-def describe_card():
-    multiprocessors, shared_bytes = CARDS[CAPABILITY]
-    return SimpleNamespace(
-        name="Stub GPU",
-        major=CAPABILITY // 10,
-        minor=CAPABILITY % 10,
-        total_memory=48 << 30,
-        multi_processor_count=multiprocessors,
-        shared_memory_per_block_optin=shared_bytes,
-        is_integrated=False,
-    )
+from tests.stub_driver.nixl_library import nixl_library
+from tests.stub_driver.other_ranks import other_ranks
+from tests.stub_driver.triton_launches import triton_launches
 
 
-def main(report_path, arguments):
+def boot(machine, arguments):
     sys.modules["humming"] = None  # it calls the driver when it is imported
-    with meta_card(describe_card()) as ledger:
+    with (
+        meta_card(machine) as ledger,
+        triton_launches(ledger, machine) as shared_bytes,
+        nixl_library(ledger) as registered,
+        compiling_for_meta(),
+        libraries(ledger),
+        other_ranks(ledger, machine),
+    ):
         from tests.stub_driver.dry_engine import serve
 
-        report = serve(ledger, **json.loads(arguments))
-    report["shared_limit"] = CARDS[CAPABILITY][1]
+        report = serve(ledger, arguments)
+    return report | {
+        "shared_bytes": shared_bytes,
+        "operators": sorted(ledger.operators),
+        "faults": sorted(ledger.faults),
+        "nixl_bytes": sum(map(len, registered)),
+    }
+
+
+def main(report_path, request):
+    request = json.loads(request)
+    report = boot(Machine(**request["machine"]), request["arguments"])
     Path(report_path).write_text(json.dumps(report, indent=1))
 
 

@@ -1,125 +1,24 @@
-"""A card whose tensors are on the meta device. It compiles or notes all that it is asked to run."""
+"""A card whose tensors are on the meta device: all that torch would ask the CUDA runtime."""
 
 import contextlib
-import weakref
+import ctypes
 from collections import defaultdict
 from unittest import mock
 
 import torch
+import torch._dynamo  # it lists torch's own functions when it is imported
 import torch.fx.experimental._config
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-aten = torch.ops.aten
-CUDA = torch.device("cuda", 0)
-CUDA_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-AS_ON_A_CARD = {"device": CUDA, "is_cuda": True, "is_meta": False}
-# As a token and as a count of tokens, it lets a request advance.
-EVERY_VALUE = 1
+from tests.stub_driver.dispatch import CUDA, LooksLikeCuda, Operators
+from tests.stub_driver.ledger import Ledger
+from tests.stub_driver.machines import CARDS_PER_NODE
 
-
-def is_meta(value):
-    with torch._C.DisableTorchFunction():
-        return isinstance(value, torch.Tensor) and value.is_meta
-
-
-def is_gpu(device):
-    return isinstance(device, str | torch.device) and str(device).startswith("cuda")
-
-
-class Ledger:
-    def __init__(self):
-        self.operators, self.faults = set(), set()
-        self.is_capturing = False
-        self.live_bytes = self.peak_bytes = 0
-        self._storages = set()
-
-    def count(self, tensor):
-        storage = tensor.untyped_storage()
-        if storage._cdata not in self._storages:
-            self._storages.add(storage._cdata)
-            self.live_bytes += storage.nbytes()
-            self.peak_bytes = max(self.peak_bytes, self.live_bytes)
-            weakref.finalize(storage, self._forget, storage._cdata, storage.nbytes())
-
-    def _forget(self, key, size):
-        self._storages.remove(key)
-        self.live_bytes -= size
-
-
-class LooksLikeCuda(TorchFunctionMode):
-    """So that vLLM takes the paths that it takes on a card."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
-        if name == "__get__" and is_meta(args[0]):
-            attribute = getattr(function.__self__, "__name__", "")
-            if attribute in AS_ON_A_CARD:
-                return AS_ON_A_CARD[attribute]
-        if name in ("pin_memory", "record_stream", "weak_ref_tensor"):
-            return args[0]
-        if name == "is_pinned":
-            return True
-        if name in ("cuda", "get_cuda_view_from_cpu_tensor"):
-            return args[0].to("meta")
-        if name == "tolist" and is_meta(args[0]):
-            return args[0].cpu().tolist()
-        kwargs.pop("pin_memory", None)
-        if is_gpu(kwargs.get("device")):
-            kwargs["device"] = "meta"
-        if name == "to":
-            args = ["meta" if is_gpu(value) else value for value in args]
-        return function(*args, **kwargs)
-
-
-class Operators(TorchDispatchMode):
-    def __init__(self, ledger, function_mode):
-        super().__init__()
-        self.ledger, self.function_mode = ledger, function_mode
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = self._run(operator, args, kwargs or {})
-        for tensor in filter(is_meta, tree_leaves(result)):
-            self.ledger.count(tensor)
-        return result
-
-    def _run(self, operator, args, kwargs):
-        if operator.namespace == "aten":
-            return self._run_aten(operator, args, kwargs)
-        if operator.namespace.startswith("vllm"):  # written in Python
-            with torch._C._EnableTorchFunction(), self.function_mode, self:
-                return operator.redispatch(CUDA_KEY, *args, **kwargs)
-        if operator.namespace == "c10d" or not any(map(is_meta, tree_leaves((args, kwargs)))):
-            return operator(*args, **kwargs)
-        self.ledger.operators.add(operator.name())
-        if operator.name() == "_moe_C::moe_wna16_marlin_gemm":  # vLLM's meta form is out of date
-            return args[1]
-        return operator(*args, **kwargs) if operator._schema.returns else None
-
-    def _run_aten(self, operator, args, kwargs):
-        if operator.overloadpacket in (aten.to, aten.item, aten.is_nonzero):  # in inference mode
-            with self:
-                return operator.decompose(*args, **kwargs)
-        if operator.overloadpacket in (aten.allclose, aten.equal) and is_meta(args[0]):
-            return True
-        if operator is aten._local_scalar_dense.default and is_meta(args[0]):
-            return self._read(args[0]).item()
-        if operator is aten.copy_.default and is_meta(args[1]) and not is_meta(args[0]):
-            return args[0].copy_(self._read(args[1]))
-        is_to_host = str(kwargs.get("device")) == "cpu"
-        if operator is aten._to_copy.default and is_to_host and is_meta(args[0]):
-            return operator(self._read(args[0]), **kwargs)
-        return operator(*args, **kwargs)
-
-    def _read(self, tensor):
-        if self.ledger.is_capturing:
-            self.ledger.faults.add("a graph's capture waits for the device")
-        return torch.full(tensor.shape, EVERY_VALUE, dtype=tensor.dtype, device="cpu")
+GENERATOR_STATE_BYTES = 16  # a seed and an offset
+INERT_IN_EITHER = ("current_stream", "set_stream", "synchronize", "empty_cache")
 
 
 class Inert:
-    """A stream or an event."""
+    """A stream, an event or a device guard."""
 
     cuda_stream = 0
     device = CUDA
@@ -137,63 +36,148 @@ class Inert:
         pass
 
 
+def inert(*names):
+    """A class for each name, because Dynamo tells torch's functions apart by identity."""
+    return {name: type(name, (Inert,), {}) for name in names}
+
+
 class Generator(torch.Generator):
     def __new__(cls, device=None):
         return super().__new__(cls, "cpu")
 
 
-@contextlib.contextmanager
-def meta_card(properties):
-    """Enter before vLLM is imported."""
-    ledger, function_mode = Ledger(), LooksLikeCuda()
+class CardGenerator(Inert):
+    def get_state(self):
+        return torch.zeros(GENERATOR_STATE_BYTES, dtype=torch.uint8, device="cpu")
 
+
+class DlTensor(ctypes.Structure):
+    """The start of DLPack's record."""
+
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device", ctypes.c_int32 * 2),
+        ("dimensions", ctypes.c_int32),
+        ("dtype", ctypes.c_uint32),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
+def graphs(ledger):
     class Graph(Inert):
         def capture_begin(self, *args, **kwargs):
-            ledger.is_capturing = True
+            ledger.begin_capture()
 
-        def capture_end(self, *error):
-            ledger.is_capturing = False
+        def capture_end(self):
+            self.capture = ledger.end_capture()
 
-        __enter__, __exit__ = capture_begin, capture_end
+        def replay(self):
+            ledger.replay(self.capture)
 
+    @contextlib.contextmanager
+    def capturing(graph, *args, **kwargs):
+        graph.capture_begin()
+        try:
+            yield
+        finally:
+            graph.capture_end()
+
+    return {
+        "CUDAGraph": Graph,
+        "graph": capturing,
+        "graph_pool_handle": lambda: (0, 1),
+        "is_current_stream_capturing": lambda: ledger.is_capturing,
+    }
+
+
+def statistics(memory):
     def memory_stats(device=None):
-        now, peak = ledger.live_bytes, ledger.peak_bytes
-        return defaultdict(
-            int, {"allocated_bytes.all.current": now, "allocated_bytes.all.peak": peak}
-        )
+        now, peak = memory.live_bytes, memory.peak_bytes
+        counts = {
+            f"{kind}_bytes.all.{when}": count
+            for kind in ("allocated", "reserved")
+            for when, count in (("current", now), ("peak", peak))
+        }
+        return defaultdict(int, counts)
 
     def reset_peak(device=None):
-        ledger.peak_bytes = ledger.live_bytes
+        memory.peak_bytes = memory.live_bytes
 
-    total = properties.total_memory
-    either = {
-        **dict.fromkeys(("current_stream", "set_stream", "synchronize", "empty_cache"), Inert),
+    return {
         "memory_stats": memory_stats,
         "reset_peak_memory_stats": reset_peak,
+        "memory_allocated": lambda device=None: memory.live_bytes,
+        "memory_reserved": lambda device=None: memory.live_bytes,
+        "max_memory_allocated": lambda device=None: memory.peak_bytes,
+        "max_memory_reserved": lambda device=None: memory.peak_bytes,
+    }
+
+
+@contextlib.contextmanager
+def addresses(memory):
+    read_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    host_address = torch.UntypedStorage.data_ptr
+
+    def data_ptr(storage):
+        return memory.start_of(storage) if storage.device.type == "meta" else host_address(storage)
+
+    def from_dlpack(capsule):
+        """vLLM wraps the pages that it has mapped in this way, as a row of bytes."""
+        record = DlTensor.from_address(read_capsule(capsule, b"dltensor"))
+        return memory.view_of_mapped(record.data, record.shape[0])
+
+    with (
+        mock.patch.object(torch.UntypedStorage, "data_ptr", data_ptr),
+        mock.patch.object(torch, "from_dlpack", from_dlpack),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def meta_card(machine):
+    """Enter before vLLM is imported."""
+    ledger, properties = Ledger(), machine.properties()
+    function_mode = LooksLikeCuda(ledger.memory)
+
+    def free_and_total(device=None):
+        return properties.total_memory - ledger.memory.used_bytes, properties.total_memory
+
+    def set_fraction(fraction, device=None):
+        ledger.memory.limit_bytes = fraction * properties.total_memory
+
+    either = {
+        **statistics(ledger.memory),
+        "is_available": lambda: True,
+        "device_count": lambda: CARDS_PER_NODE,
     }
     with (
-        mock.patch.multiple(torch, Stream=Inert, Event=Inert, Generator=Generator),
+        mock.patch.multiple(torch, **inert("Stream", "Event"), Generator=Generator),
         mock.patch.multiple(
             torch.cuda,
             **either,
-            **dict.fromkeys(("Stream", "Event", "stream", "device", "graph_pool_handle"), Inert),
+            **graphs(ledger),
+            **inert(*INERT_IN_EITHER, "Stream", "Event", "stream", "device", "set_device"),
+            **inert("init", "_lazy_init", "MemPool", "use_mem_pool"),
             get_device_properties=lambda device=None: properties,
-            current_device=lambda: 0,
-            is_current_stream_capturing=lambda: ledger.is_capturing,
-            CUDAGraph=Graph,
-            graph=Graph,
-            _lazy_init=Inert,
+            can_device_access_peer=lambda device, peer: machine.has_peer_access,
+            current_device=lambda: CUDA.index,
+            set_per_process_memory_fraction=set_fraction,
+            mem_get_info=free_and_total,
+            default_generators=(CardGenerator(),),
         ),
         mock.patch.multiple(
             torch.accelerator,
             **either,
-            current_device_index=lambda: 0,
-            memory_reserved=lambda device=None: ledger.live_bytes,
-            max_memory_allocated=lambda device=None: ledger.peak_bytes,
-            get_memory_info=lambda device=None: (total - ledger.live_bytes, total),
+            **inert(*INERT_IN_EITHER, "set_device_index", "device_index"),
+            current_device_index=lambda: CUDA.index,
+            get_memory_info=free_and_total,
         ),
+        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda index: Inert.cuda_stream),
+        addresses(ledger.memory),
         torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True),
         function_mode,
-        Operators(ledger, function_mode),
+        Operators(ledger, machine, function_mode),
     ):
         yield ledger

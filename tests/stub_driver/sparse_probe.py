@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from tests.stub_driver import sparse_models
+from tests.stub_driver import models
 
 CACHE_TYPES = ("auto", "fp8_e4m3", "fp8_ds_mla")
 OURS = "HWPLUGIN_TRITON_SPARSE_MLA"
@@ -90,7 +90,7 @@ def build_layer(model):
 
 
 def describe_sparse_choices(folder):
-    model = sparse_models.write("deepseek", folder)
+    model = models.write("deepseek-v3.2", folder)
     layouts = [
         {"dcp": dcp, "cache": cache}
         | {x: choose(model, x, dcp, kv_cache_dtype=cache) for x in ("auto", "vllm")}
@@ -98,6 +98,6 @@ def describe_sparse_choices(folder):
         for cache in CACHE_TYPES
     ]
     cases = {name: choose(model, **case) for name, case in CASES.items()}
-    glm = sparse_models.write("glm-fp8", folder)  # for DeepSeek, vLLM takes bfloat16 for auto
+    glm = models.write("glm-fp8", folder)  # for DeepSeek, vLLM takes bfloat16 for auto
     caches = [cache_under_dcp(glm, cache) for cache in ("auto", "bfloat16")]
     return {"layouts": layouts, "dcp caches": caches, "layer": build_layer(model), **cases}

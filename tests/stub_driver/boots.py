@@ -1,0 +1,68 @@
+"""Starts a simulated boot in a process of its own."""
+
+import json
+import socket
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, field
+
+from tests import stub_driver
+from tests.environment import REPOSITORY, child_environment
+from tests.stub_driver import models
+from tests.stub_driver.machines import CARDS_PER_NODE, Machine
+
+MTP = {"method": "mtp", "num_speculative_tokens": 2}
+NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Boot:
+    model: str
+    card: int
+    dcp: int = 1
+    mtp: bool = False
+    fp8: bool = False
+    nixl: bool = False
+    peer: bool = True
+    flags: dict = field(default_factory=dict)
+    settings: dict = field(default_factory=dict)
+
+    @property
+    def machine(self):
+        return Machine(self.card, self.peer)
+
+    def engine_arguments(self, folder):
+        return {
+            "model": models.write(self.model, folder),
+            "tensor_parallel_size": CARDS_PER_NODE,
+            "decode_context_parallel_size": self.dcp,
+            "speculative_config": MTP if self.mtp else None,
+            "kv_cache_dtype": "fp8_e4m3" if self.fp8 else "auto",
+            "kv_transfer_config": NIXL if self.nixl else None,
+            **self.flags,
+        }
+
+    def run(self, folder):
+        environment = child_environment(
+            **self.machine.driver_settings(),
+            LD_LIBRARY_PATH=stub_driver.build(folder),
+            HWPLUGIN_MLA_CHECK="0",  # it compares values
+            VLLM_HAS_FLASHINFER_CUBIN="1",
+            VLLM_NIXL_SIDE_CHANNEL_HOST=LOOPBACK,
+            VLLM_NIXL_SIDE_CHANNEL_PORT=str(unused_port()),
+            FLASHINFER_WORKSPACE_BASE=str(folder),
+            VLLM_CACHE_ROOT=str(folder),
+            **self.settings,
+        )
+        request = {"machine": asdict(self.machine), "arguments": self.engine_arguments(folder)}
+        report, log = folder / "report.json", folder / "log"
+        command = [sys.executable, "-m", "tests.stub_driver.dry_run", report, json.dumps(request)]
+        with log.open("w") as output:
+            subprocess.run(command, env=environment, cwd=REPOSITORY, stdout=output, stderr=output)
+        return json.loads(report.read_text()) if report.exists() else None
+
+
+def unused_port():
+    with socket.create_server((LOOPBACK, 0)) as server:
+        return server.getsockname()[1]

@@ -12,8 +12,6 @@ from torch._dynamo import aot_compile
 from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-from hwplugin.diagnostics.stand_ins import GpuTensorsOnMeta
-
 
 @contextlib.contextmanager
 def compiling_for_meta():

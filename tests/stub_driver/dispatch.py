@@ -107,12 +107,15 @@ class Operators(TorchDispatchMode):
         if is_launch:
             kind = COLLECTIVE if operator.namespace in COLLECTIVE_LIBRARIES else COMPILED
             self.ledger.launch(kind, name, (args, kwargs))
-        if rules.find(name):
+        run = functools.partial(operator, *args, **kwargs)
+        is_on_gloo = operator.namespace == "c10d" and not is_launch
+        if rules.find(name) and not is_on_gloo:
             arguments = rules.by_name(operator._schema, args, kwargs)
             with self.ledger.noting_refusals():
-                return rules.call(name, arguments, self.machine)
-        require(not is_launch, f"{name} has no rules")
-        return operator(*args, **kwargs)
+                return rules.call(name, arguments, self.machine, run)
+        with self.ledger.noting_refusals():
+            require(not is_launch, f"{name} has no rules")
+        return run()
 
     def _run_aten(self, operator, args, kwargs):
         if operator.overloadpacket in (aten.allclose, aten.equal) and is_meta(args[0]):

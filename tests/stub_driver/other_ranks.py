@@ -136,7 +136,11 @@ def symmetric_memory(machine, memory):
         require(machine.has_peer_access, "a peer's memory cannot be mapped without peer access")
 
         def get_buffer(rank, sizes, dtype, storage_offset=0):
-            return tensor.flatten().view(dtype)[storage_offset:][: torch.Size(sizes).numel()].view(sizes)
+            return (
+                tensor.flatten()
+                .view(dtype)[storage_offset:][: torch.Size(sizes).numel()]
+                .view(sizes)
+            )
 
         return SimpleNamespace(
             multicast_ptr=start if machine.has_multicast else 0,

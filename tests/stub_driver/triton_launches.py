@@ -10,6 +10,9 @@ from triton.runtime.jit import JITFunction
 from hwplugin.bench.mla_offline import compile_launches
 from tests.stub_driver.ledger import TRITON
 
+# vLLM compiles dozens of these kernels' variants ahead, for a minute. Here only a launch does.
+SAMPLER = "vllm.v1.sample.ops.topk_topp_triton"
+
 
 @contextlib.contextmanager
 def triton_launches(ledger, machine):
@@ -17,6 +20,8 @@ def triton_launches(ledger, machine):
     shared_bytes = defaultdict(int)
 
     def launch(function, *args, **kwargs):
+        if kwargs["warmup"] and function.fn.__module__ == SAMPLER:
+            return None
         kernel = compile_only(function, *args, **kwargs)
         shared_bytes[kernel.name] = max(shared_bytes[kernel.name], kernel.metadata.shared)
         if not kwargs["warmup"]:

@@ -103,7 +103,9 @@ def matmul_operands(ledger, config):
         for layer in mla_layers(config):
             for known in MATMUL_WEIGHTS:
                 own = getattr(layer, known, None)
-                if own is not None and ledger.memory.address_of(own) == ledger.memory.address_of(weight):
+                if own is not None and ledger.memory.address_of(own) == ledger.memory.address_of(
+                    weight
+                ):
                     seen[known].add(head_major.are_disjoint(operand))
 
     ledger.on_launch.append(note)

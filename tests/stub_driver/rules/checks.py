@@ -7,6 +7,7 @@ FLOATS = (*HALVES, torch.float32)
 FP8 = torch.float8_e4m3fn
 VECTOR_BYTES = 16  # the widest load of one thread
 ANY = None  # as a size
+HOPPER = 90
 
 
 class BrokenRuleError(RuntimeError):
@@ -16,6 +17,10 @@ class BrokenRuleError(RuntimeError):
 def require(condition, rule):
     if not condition:
         raise BrokenRuleError(rule)
+
+
+def needs_hopper(machine):
+    require(machine.capability >= HOPPER, "it needs sm90 or later")
 
 
 def _each(tensors, holds, rule):

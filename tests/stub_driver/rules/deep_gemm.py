@@ -5,26 +5,23 @@ import torch
 from tests.stub_driver.rules.checks import (
     ANY,
     FP8,
+    HOPPER,
     VECTOR_BYTES,
     ceil_div,
     contiguous,
     dense_rows,
     exactly,
+    needs_hopper,
     require,
     round_up,
     shaped,
     typed,
 )
 
-HOPPER = 90
 BLOCK = 128
 SCALES_PER_WORD = 4  # from Blackwell on, a scale is one byte of exponent
 SCALE_BYTES = 4
 LOGITS_ROW_MULTIPLE = 256
-
-
-def _needs_hopper(machine):
-    require(machine.capability >= HOPPER, "it needs sm90 or later")
 
 
 def _check_scales(scales, rows, columns, rows_per_scale, groups=(), columns_per_scale=BLOCK):
@@ -45,7 +42,7 @@ def _column_major(like, groups, rows, columns, dtype):
 
 
 def _check_product(a, sfa, b, sfb, d, machine):
-    _needs_hopper(machine)
+    needs_hopper(machine)
     *groups, width, depth = b.shape
     typed(FP8, a=a, b=b)
     shaped((ANY, depth), a=a)
@@ -64,7 +61,9 @@ def fp8_fp4_gemm_nt(a, sfa, b, sfb, d, machine):
     _check_product(a, sfa, b, sfb, d, machine)
 
 
-def m_grouped_fp8_fp4_gemm_nt_contiguous(a, sfa, b, sfb, d, grouped_layout, use_psum_layout, machine):
+def m_grouped_fp8_fp4_gemm_nt_contiguous(
+    a, sfa, b, sfb, d, grouped_layout, use_psum_layout, machine
+):
     shaped((ANY, ANY, ANY), b=b)
     typed(torch.bfloat16, d=d)
     exactly(torch.int32, (len(b if use_psum_layout else a),), grouped_layout=grouped_layout)
@@ -74,7 +73,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(a, sfa, b, sfb, d, grouped_layout, use_
 def transform_sf_into_required_layout(
     sf, mn, k, recipe, num_groups, is_sfa, disable_ue8m0_cast, machine
 ):
-    _needs_hopper(machine)
+    needs_hopper(machine)
     require((is_sfa is not None) == (len(recipe) == 3), "is_sfa goes with a recipe of three")
     rows_per_scale, groups = recipe[1 if is_sfa is False else 0], [num_groups] if num_groups else []
     _check_scales(sf, mn, k, rows_per_scale, groups, recipe[-1])
@@ -86,7 +85,7 @@ def transform_sf_into_required_layout(
 
 
 def _check_queries(q, weights, machine):
-    _needs_hopper(machine)
+    needs_hopper(machine)
     *rows, heads, dim = q.shape
     typed(FP8, q=q)
     contiguous(q=q)
@@ -97,7 +96,9 @@ def _check_queries(q, weights, machine):
 
 
 def _logits(weights, keys, dtype):
-    return weights.new_empty(len(weights), round_up(keys, LOGITS_ROW_MULTIPLE), dtype=dtype)[:, :keys]
+    return weights.new_empty(len(weights), round_up(keys, LOGITS_ROW_MULTIPLE), dtype=dtype)[
+        :, :keys
+    ]
 
 
 def fp8_fp4_mqa_logits(
@@ -112,7 +113,7 @@ def fp8_fp4_mqa_logits(
 
 
 def get_paged_mqa_logits_metadata(context_lens, block_kv, num_sms, machine):
-    _needs_hopper(machine)
+    needs_hopper(machine)
     exactly(torch.int32, (ANY, ANY), context_lens=context_lens)
     require(block_kv in (32, 64), f"no kernel has pages of {block_kv}")
     return context_lens.new_empty(num_sms + 1, 2)

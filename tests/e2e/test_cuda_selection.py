@@ -140,10 +140,13 @@ def test_settings_and_flags_overrule_auto_for_sparse_mla(card, report):
     assert sparse["other architecture"] == sparse["layouts"][0]["vllm"]
 
 
-def test_a_failed_check_leaves_sparse_mla_in_torch(report):
+def test_a_failed_check_of_our_sparse_kernels_refuses_to_start(report):
     sparse = report["sparse"]
-    assert sparse["failed check"] == sparse["failed check with flag"] == TORCH_SPARSE
-    assert sparse["check"] == (sparse["layouts"][0]["vllm"] or TORCH_SPARSE)
+    refusal = sparse["failed check"]
+    assert refusal.startswith("hwplugin's sparse MLA kernels failed their start-up check. Rank 0")
+    assert "HWPLUGIN_MLA_BACKEND=torch" in refusal
+    assert sparse["failed check with flag"] == refusal
+    assert sparse["check"] == (sparse["layouts"][0]["vllm"] or refusal)
 
 
 def test_our_classes_extend_vllms(report):

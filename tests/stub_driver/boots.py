@@ -6,6 +6,8 @@ import subprocess
 import sys
 from dataclasses import asdict, dataclass, field
 
+import triton
+
 from tests import stub_driver
 from tests.environment import REPOSITORY, child_environment
 from tests.stub_driver import models
@@ -14,6 +16,12 @@ from tests.stub_driver.machines import CARDS_PER_NODE, Machine
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
 LOOPBACK = "127.0.0.1"
+LOG_TAIL = 6000  # characters
+TIMEOUT_SECONDS = 1800
+
+
+class BootError(Exception):
+    """The engine died. The message is the end of its log."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,11 @@ class Boot:
     peer: bool = True
     flags: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
+    planted: tuple = ()  # names from `planted`
+
+    def __str__(self):
+        options = [name for name in ("mtp", "fp8", "nixl", "peer") if getattr(self, name)]
+        return "-".join([self.model, f"sm{self.card}", f"dcp{self.dcp}", *options])
 
     @property
     def machine(self):
@@ -44,6 +57,7 @@ class Boot:
         }
 
     def run(self, folder):
+        """Returns the report, with the whole log."""
         environment = child_environment(
             **self.machine.driver_settings(),
             LD_LIBRARY_PATH=stub_driver.build(folder),
@@ -53,14 +67,24 @@ class Boot:
             VLLM_NIXL_SIDE_CHANNEL_PORT=str(unused_port()),
             FLASHINFER_WORKSPACE_BASE=str(folder),
             VLLM_CACHE_ROOT=str(folder),
+            TRITON_CACHE_DIR=triton.knobs.cache.dir,  # or torch.compile would start an empty one
             **self.settings,
         )
-        request = {"machine": asdict(self.machine), "arguments": self.engine_arguments(folder)}
+        request = {
+            "machine": asdict(self.machine),
+            "arguments": self.engine_arguments(folder),
+            "planted": self.planted,
+        }
         report, log = folder / "report.json", folder / "log"
         command = [sys.executable, "-m", "tests.stub_driver.dry_run", report, json.dumps(request)]
         with log.open("w") as output:
-            subprocess.run(command, env=environment, cwd=REPOSITORY, stdout=output, stderr=output)
-        return json.loads(report.read_text()) if report.exists() else None
+            streams = {"stdout": output, "stderr": output}
+            subprocess.run(
+                command, env=environment, cwd=REPOSITORY, timeout=TIMEOUT_SECONDS, **streams
+            )
+        if not report.exists():
+            raise BootError(log.read_text()[-LOG_TAIL:])
+        return json.loads(report.read_text()) | {"log": log.read_text()}
 
 
 def unused_port():

@@ -23,8 +23,8 @@ def compiling_for_meta():
             _pop_mode_temporarily(),
             # It would replace all that is computed on the meta device with an allocation.
             torch._inductor.config.patch(joint_graph_constant_folding=False),
-            mock.patch.object(torch.cuda, "is_available", lambda: False),
-            mock.patch.object(torch.accelerator, "is_available", lambda: False),
+            mock.patch.object(torch.cuda, "is_available", return_value=False),
+            mock.patch.object(torch.accelerator, "is_available", return_value=False),
         ):
             return compile_model(*args, **kwargs)
 

@@ -95,7 +95,7 @@ class Operators(TorchDispatchMode):
         return result
 
     def _run(self, operator, args, kwargs):
-        if operator.namespace in ("aten", "prims"):
+        if operator.namespace in ("aten", "prim", "prims"):
             return self._run_aten(operator, args, kwargs)
         if operator.namespace.startswith("vllm"):  # written in Python
             with torch._C._EnableTorchFunction(), self.function_mode, self:

@@ -13,10 +13,11 @@ from tests.stub_driver.machines import Machine
 from tests.stub_driver.meta_card import meta_card
 from tests.stub_driver.nixl_library import nixl_library
 from tests.stub_driver.other_ranks import other_ranks
+from tests.stub_driver.planted import planting
 from tests.stub_driver.triton_launches import triton_launches
 
 
-def boot(machine, arguments):
+def boot(machine, arguments, planted):
     sys.modules["humming"] = None  # it calls the driver when it is imported
     with (
         meta_card(machine) as ledger,
@@ -25,6 +26,7 @@ def boot(machine, arguments):
         compiling_for_meta(),
         libraries(ledger),
         other_ranks(ledger, machine),
+        planting(planted),
     ):
         from tests.stub_driver.dry_engine import serve
 
@@ -39,7 +41,7 @@ def boot(machine, arguments):
 
 def main(report_path, request):
     request = json.loads(request)
-    report = boot(Machine(**request["machine"]), request["arguments"])
+    report = boot(Machine(**request["machine"]), request["arguments"], request["planted"])
     Path(report_path).write_text(json.dumps(report, indent=1))
 
 

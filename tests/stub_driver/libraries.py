@@ -7,6 +7,7 @@ import contextlib
 from unittest import mock
 
 from tests.stub_driver.ledger import COMPILED
+from tests.stub_driver.rules import flashinfer
 
 WORKSPACE_BYTES = 1 << 20
 
@@ -38,10 +39,18 @@ def libraries(ledger):
     def compile_cute(kernel, *args, **kwargs):
         return launcher(ledger, f"cute::{getattr(kernel, '__name__', type(kernel).__name__)}")
 
+    def load(spec):
+        return FlashInferModule(ledger)
+
+    def sparse_mla(q, cache, indices, output, workspace, scale, *, lengths, lse, **options):
+        tensors = (q, cache, indices, output, lengths, lse)
+        ledger.launch(COMPILED, "flashinfer::sparse_mla_sm120", tensors)
+        with ledger.noting_refusals():
+            return flashinfer.sparse_mla_sm120(*tensors)
+
     with (
-        mock.patch(
-            "flashinfer.jit.core.JitSpec.build_and_load", lambda spec: FlashInferModule(ledger)
-        ),
+        mock.patch("flashinfer.jit.core.JitSpec.build_and_load", load),
+        mock.patch("flashinfer.mla._sparse_mla_sm120._prepared.functional_run", sparse_mla),
         mock.patch("cutlass.cute.compile", compile_cute),
     ):
         yield

@@ -41,6 +41,10 @@ def inert(*names):
     return {name: type(name, (Inert,), {}) for name in names}
 
 
+def raw_stream(index):
+    return Inert.cuda_stream
+
+
 class Generator(torch.Generator):
     def __new__(cls, device=None):
         return super().__new__(cls, "cpu")
@@ -174,7 +178,7 @@ def meta_card(machine):
             current_device_index=lambda: CUDA.index,
             get_memory_info=free_and_total,
         ),
-        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda index: Inert.cuda_stream),
+        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", raw_stream),
         addresses(ledger.memory),
         torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True),
         function_mode,

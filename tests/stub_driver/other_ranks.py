@@ -151,7 +151,7 @@ def symmetric_memory(machine, memory):
     with (
         mock.patch.multiple(library, empty=empty, rendezvous=rendezvous),
         mock.patch.object(
-            _SymmetricMemory, "has_multicast_support", lambda *device: machine.has_multicast
+            _SymmetricMemory, "has_multicast_support", return_value=machine.has_multicast
         ),
     ):
         yield
@@ -166,7 +166,7 @@ def other_ranks(ledger, machine):
     with (
         process_groups(),
         symmetric_memory(machine, ledger.memory),
-        mock.patch.object(pynccl, "NCCLLibrary", lambda path: library),
+        mock.patch.object(pynccl, "NCCLLibrary", return_value=library),
         # It would wait for its readers.
         mock.patch.object(MessageQueue, "create_from_process_group", return_value=None),
     ):

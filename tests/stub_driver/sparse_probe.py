@@ -35,6 +35,7 @@ def choose(model, setting="auto", dcp=1, check=False, architectures=None, **argu
 
     from hwplugin.common.preflight import confirm_mla_kernel
     from hwplugin.common.selection import backend_for
+    from hwplugin.errors import UnsupportedError
 
     os.environ["HWPLUGIN_MLA_BACKEND"] = setting
     selector._cached_get_attn_backend.cache_clear()
@@ -43,7 +44,10 @@ def choose(model, setting="auto", dcp=1, check=False, architectures=None, **argu
     if architectures:
         config.model_config.model_arch_config.architectures = architectures
     if check:  # no kernel can run on the stub, so this is a real failure
-        confirm_mla_kernel(config, torch.device("cpu"), fallback="vllm")
+        try:
+            confirm_mla_kernel(config, torch.device("cpu"), fallback="vllm")
+        except UnsupportedError as error:
+            return str(error)
     with set_current_vllm_config(config):
         try:
             return backend_for(config, is_sparse=True).get_name()

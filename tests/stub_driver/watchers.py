@@ -116,9 +116,12 @@ def matmul_operands(ledger, config):
 def our_merges():
     """Yields the names of those that are called."""
     called, names = set(), {merge: name for name, merge in MERGES.items()}
+
+    def note(result, merge, *arguments):
+        called.add(names[type(merge)])
+
     with contextlib.ExitStack() as stack:
         for merge in names:
-            note = lambda result, merge, *arguments: called.add(names[type(merge)])
             stack.enter_context(observing(merge, "_merge", note))
         yield called
 

@@ -46,6 +46,7 @@ _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _BLOCK_TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
 # Each private name that we use or override, and the module or class whose source defines it.
 PRIVATE_NAMES = {
+    "_apply_lora_projection": "vllm.model_executor.layers.attention:MLAAttention",
     "_cached_get_attn_backend": "vllm.v1.attention.selector",
     "_compat_backend_name": "vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker",
     "_compute_num_kv_splits": "vllm.v1.attention.backends.mla.triton_mla",

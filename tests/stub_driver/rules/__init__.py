@@ -1,9 +1,9 @@
 """Stand-ins for compiled operators. Each refuses what the real one would, and shapes its result.
 
 A stand-in has its operator's name, and takes those of its arguments that it needs, by their names
-in the schema. It may also ask for the `machine`, and for `run`, which calls torch's own form for meta
-tensors. The rules come from the operators' C++ and from the messages in the installed extensions,
-and never from the code that calls them.
+in the schema. It may also ask for the `machine`, and for `run`, which calls torch's own form for
+meta tensors. The rules come from the operators' C++ and from the messages in the installed
+extensions, and never from the code that calls them.
 """
 
 import functools

@@ -15,6 +15,16 @@ from tests.stub_driver.machines import CARDS_PER_NODE, Machine
 
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+# vLLM's own sizes make a boot capture hundreds of graphs.
+SMALL = {
+    "max_model_len": 32768,
+    "max_num_seqs": 16,
+    "max_num_batched_tokens": 8192,
+    "compilation_config": {
+        "prefill_cudagraph_capture_token_sizes": [48],
+        "decode_cudagraph_capture_request_sizes": [1, 16],
+    },
+}
 LOOPBACK = "127.0.0.1"
 LOG_TAIL = 6000  # characters
 TIMEOUT_SECONDS = 1800
@@ -33,7 +43,7 @@ class Boot:
     fp8: bool = False
     nixl: bool = False
     peer: bool = True
-    flags: dict = field(default_factory=dict)
+    flags: dict = field(default_factory=SMALL.copy)
     settings: dict = field(default_factory=dict)
     planted: tuple = ()  # names from `planted`
 
@@ -85,6 +95,17 @@ class Boot:
         if not report.exists():
             raise BootError(log.read_text()[-LOG_TAIL:])
         return json.loads(report.read_text()) | {"log": log.read_text()}
+
+
+def shortcomings(boot, report):
+    """What would have gone wrong on real cards, though the boot came to its end."""
+    found = list(report["faults"])
+    for kernel, size in report["shared_bytes"].items():
+        if size > boot.machine.card.shared_bytes:
+            found.append(f"{kernel} takes {size} bytes of shared memory")
+    if report["spare_bytes"] < 0:
+        found.append(f"the steps lack {-report['spare_bytes']} bytes")
+    return found
 
 
 def unused_port():

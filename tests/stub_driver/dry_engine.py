@@ -16,7 +16,7 @@ from hwplugin.kernels.dcp_cases import MergeCase
 from tests.stub_driver import watchers
 
 NEW_TOKENS = 6
-LONG_PROMPT = 32768
+LONG_PROMPT = 32768 - 2 * NEW_TOKENS
 
 
 def run_requests(engine, lengths, **sampling):
@@ -77,7 +77,7 @@ def serve(ledger, arguments):
         engine = EngineCore(config, UniProcExecutor, collect_stats=False)
         memory = ledger.memory
         memory.peak_bytes = at_rest = memory.live_bytes
-        run_requests(engine, [config.model_config.max_model_len - 2 * NEW_TOKENS], temperature=0)
+        run_requests(engine, [LONG_PROMPT], temperature=0)
         run_requests(engine, [3, 100, 3000], top_p=0.9, top_k=20, logprobs=2)
         run_requests(engine, [4, 50], top_p=0.9, top_k=20)
     worker = engine.model_executor.driver_worker.worker
@@ -88,6 +88,7 @@ def serve(ledger, arguments):
         "disjoint_operands": {name: all(seen) for name, seen in operands.items()},
         "layer_launches": launches.get("layer", {}),
         "step_bytes": memory.peak_bytes - at_rest,
-        "spare_bytes": memory.limit_bytes and memory.limit_bytes - memory.peak_bytes,
+        "spare_bytes": memory.limit_bytes - memory.peak_bytes,
+        "mapped_bytes": memory.mapped_bytes,
         "profiled_bytes": worker.peak_activation_memory,
     }

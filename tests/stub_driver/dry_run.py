@@ -34,6 +34,8 @@ def boot(machine, arguments, planted):
     return report | {
         "shared_bytes": shared_bytes,
         "operators": sorted(ledger.operators),
+        "kernels": sorted(ledger.kernels),
+        "replays": ledger.replays,
         "faults": sorted(ledger.faults),
         "nixl_bytes": sum(map(len, registered)),
     }

@@ -37,9 +37,10 @@ class Capture:
 
 
 class Ledger:
-    def __init__(self):
-        self.memory = Memory()
-        self.operators, self.faults = set(), set()
+    def __init__(self, total_bytes):
+        self.memory = Memory(total_bytes)
+        self.operators, self.kernels, self.faults = set(), set(), set()
+        self.replays = 0
         self.capture = None
         # Each is told of a launch's kind, name and arguments, or of a capture.
         self.on_launch, self.on_replay = [], []
@@ -52,6 +53,8 @@ class Ledger:
     def launch(self, kind, name, arguments=()):
         if kind == COMPILED:
             self.operators.add(name)
+        elif kind == TRITON:
+            self.kernels.add(name)
         if self.capture:
             for tensor in meta_tensors(arguments):
                 if tensor.numel():
@@ -78,6 +81,7 @@ class Ledger:
         return capture
 
     def replay(self, capture):
+        self.replays += 1
         for start, name in capture.storages.items():
             # What was allocated during a capture stays with the graphs' pool.
             if not self.memory.holds(start) and not any(start in x for x in self._graph_pools):

@@ -13,9 +13,9 @@ ALIGNMENT = 512  # of torch's caching allocator
 class Memory:
     """No address is handed out twice, so one that was freed never looks alive again."""
 
-    def __init__(self):
+    def __init__(self, total_bytes):
         self.live_bytes = self.peak_bytes = 0
-        self.limit_bytes = None  # vLLM caps torch's allocator once it has sized the cache
+        self.limit_bytes = total_bytes  # vLLM caps torch's allocator once it has sized the cache
         self.next_address = FIRST_ADDRESS
         self._addresses = {}  # of each living storage
         self._sizes = {}  # of each living allocation, in rising order of address
@@ -24,8 +24,12 @@ class Memory:
         self._driver.stubIsAccessible.argtypes = (ctypes.c_uint64, ctypes.c_uint64)
 
     @property
+    def mapped_bytes(self):
+        return self._driver.stubPhysicalBytes()
+
+    @property
     def used_bytes(self):
-        return self.live_bytes + self._driver.stubPhysicalBytes()
+        return self.live_bytes + self.mapped_bytes
 
     def start_of(self, storage):
         """A storage that is new to the card is allocated here."""

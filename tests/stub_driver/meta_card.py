@@ -142,7 +142,8 @@ def addresses(memory):
 @contextlib.contextmanager
 def meta_card(machine):
     """Enter before vLLM is imported."""
-    ledger, properties = Ledger(), machine.properties()
+    properties = machine.properties()
+    ledger = Ledger(properties.total_memory)
     function_mode = LooksLikeCuda(ledger.memory)
 
     def free_and_total(device=None):

@@ -12,6 +12,7 @@ EXTENSIONS = ("_C_stable_libtorch.abi3.so", "_moe_C_stable_libtorch.abi3.so")
 # Part of the name of an operator's kernels, where that is not the operator's own.
 KERNELS = {
     "cutlass_scaled_mm": "cutlass_3x_gemm_fp8_blockwise",
+    "direct_dcp_a2a_lse_reduce": "wait_lse_combine_kernel",
     "marlin_gemm": "marlin6Marlin",
     "moe_wna16_marlin_gemm": "marlin_moe_wna16",
     "per_token_group_fp8_quant": "per_token_group_quant_8bit",
@@ -33,6 +34,6 @@ def symbols_for(card):
 
 def is_built(operator, card):
     library, name = operator.split(".")[0].split("::")
-    if library == "flashinfer":  # it compiles for the card that it finds
+    if library in ("flashinfer", "cute"):  # they compile for the card that they find
         return True
     return any(KERNELS.get(name, name) in symbols for symbols in symbols_for(card))

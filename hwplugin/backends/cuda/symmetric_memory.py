@@ -1,14 +1,20 @@
-"""Keeps vLLM from building its direct DCP merge where it would fail, or never be used.
+"""Keeps vLLM from allocating symmetric memory where that would fail, or never be used.
 
-An MLA layer's constructor allocates that merge's symmetric memory, and asks only whether the ranks
-share a node. vLLM's own indexer follows the same variable. Its gathers of queries and of the cache
-first probe for multicast, and so need no help.
+An MLA layer's constructor allocates it for the direct DCP merge and for sparse prefill's split by
+token, and asks only whether the ranks share a node. vLLM's own indexer follows the merge's
+variable. Its gathers of queries and of the cache first probe for multicast, and so need no help.
 """
 
 import torch
 import vllm.envs
-from vllm.config import ParallelConfig
-from vllm.distributed import get_dcp_group, get_world_group, parallel_state
+from vllm.config import ParallelConfig, VllmConfig
+from vllm.distributed import (
+    GroupCoordinator,
+    get_dcp_group,
+    get_tp_group,
+    get_world_group,
+    parallel_state,
+)
 from vllm.logger import init_logger
 
 from hwplugin import envs
@@ -27,7 +33,7 @@ def settle_direct_merge(parallel: ParallelConfig, device: torch.device, alone: b
         return
     variable = envs.VLLM_USE_DIRECT_DCP_A2A
     # The ranks' cards and settings may differ, so none leaves before the last collective.
-    objection = _lack_of_peer_access(device) or _lack_of_use(parallel)
+    objection = _lack_of_peer_access(get_dcp_group(), device) or _lack_of_use(parallel)
     group = get_dcp_group() if alone else get_world_group()
     reports = agreement.gather((variable.text, objection), group)
     if variable.text:
@@ -38,8 +44,20 @@ def settle_direct_merge(parallel: ParallelConfig, device: torch.device, alone: b
         _set(OFF, reason)
 
 
-def _lack_of_peer_access(device: torch.device) -> str | None:
-    group = get_dcp_group()
+def settle_prefill_split(config: VllmConfig, device: torch.device) -> None:
+    """For vLLM's own sparse backends. The ranks of a TP group call this together."""
+    if not hasattr(config.model_config.hf_text_config, "index_topk"):
+        return
+    group, attention = get_tp_group(), config.attention_config
+    if group.world_size == 1:
+        return
+    reason = next(filter(None, agreement.gather(_lack_of_peer_access(group, device), group)), None)
+    if reason and attention.sparse_mla_shard_q:
+        attention.sparse_mla_shard_q = False
+        logger.info_once("hwplugin turns off vLLM's sparse_mla_shard_q: %s.", reason)
+
+
+def _lack_of_peer_access(group: GroupCoordinator, device: torch.device) -> str | None:
     # Across nodes, vLLM probes the fabric before it allocates.
     if not all(parallel_state.in_the_same_node_as(group.cpu_group)):
         return None

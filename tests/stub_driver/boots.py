@@ -15,7 +15,7 @@ from tests.stub_driver.machines import CARDS_PER_NODE, Machine
 
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
-# vLLM's own sizes make a boot capture hundreds of graphs.
+# With vLLM's own sizes, a boot captures many more graphs.
 SMALL = {
     "max_model_len": 32768,
     "max_num_seqs": 16,

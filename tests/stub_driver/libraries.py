@@ -26,9 +26,12 @@ class FlashInferModule:
     def __getattr__(self, function):
         return launcher(self._ledger, f"flashinfer::{function}")
 
-    def init(self):
+    def init(self, *dtypes_and_options):
         """Some modules hand out a runner, whose methods are their kernels."""
         return self
+
+    def get_tactic_num(self):
+        return 0  # there are no times to tune by
 
     def get_workspace_size(self, *shape):
         return WORKSPACE_BYTES

@@ -26,6 +26,10 @@ def direct_merge_left_to_vllm():
     return mock.patch("hwplugin.backends.cuda.worker.settle_direct_merge")
 
 
+def prefill_split_left_to_vllm():
+    return mock.patch("hwplugin.backends.cuda.worker.settle_prefill_split")
+
+
 def unguarded_matmuls():
     return mock.patch("hwplugin.backends.cuda.model_runner.guard_matmuls")
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
+from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
 from vllm.v1.worker.utils import AttentionGroup
 
 from hwplugin.common.dcp import MATMUL_WEIGHTS
@@ -74,6 +75,10 @@ def graph_metadata(ledger, config):
             names.append(indexer.k_cache.prefix)
         captured[ledger.capture].update({name: latest[name] for name in names})
 
+    def note_draft_loop(*call):
+        """Its graph advances the metadata itself, so no build precedes a replay."""
+        captured.pop(ledger.capture, None)
+
     def compare(capture):
         for name, expected in captured[capture].items():
             for path, place in expected.items():
@@ -86,6 +91,7 @@ def graph_metadata(ledger, config):
     with (
         observing(AttentionGroup, "build_metadata", note_build),
         observing(AttentionGroup, "build_metadata_for_cudagraph_capture", note_build),
+        observing(AutoRegressiveSpeculator, "_fused_multi_step_decode", note_draft_loop),
         observing(TritonMLAImpl, "forward_mqa", note_attention),
         observing(SparseMLAImpl, "forward_mqa", note_attention),
     ):

@@ -19,22 +19,26 @@ pytestmark = [
 V3, V32, GLM, KIMI = MODELS = ("deepseek-v3", "deepseek-v3.2", "glm-fp8", "kimi-k3")
 DENSE, SPARSE = "HWPLUGIN_TRITON_MLA", "HWPLUGIN_TRITON_SPARSE_MLA"
 SWITCHES = ("mtp", "fp8", "nixl", "peer")
+# Each model boots at least once with no limit on its context, batches or graphs.
+UNLIMITED = {}
 # GLM-5's default, under which vLLM builds its direct merge.
 ALL_TO_ALL = SMALL | {"dcp_comm_backend": "a2a"}
 # vLLM asks for this when NIXL has to carry the state of linear attention.
 STATE_FOR_NIXL = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
 DIRECT_MERGE = "_C::direct_dcp_a2a_lse_reduce"
 MOST_LAUNCHES = 20
+# At GLM-5's context of a million tokens, the scores of a larger step are made in pieces.
+MOST_TOKENS_IN_ONE_PIECE = 80
 
 DENSE_DRAFTS_UNDER_DCP = Boot(V3, 80, dcp=2, mtp=True, fp8=True, flags=ALL_TO_ALL)
-DENSE_WITH_NIXL = Boot(V3, 89, nixl=True, peer=False)
+DENSE_WITH_NIXL = Boot(V3, 89, nixl=True, peer=False, flags=UNLIMITED)
 DENSE_ON_SM120 = Boot(V3, 120, mtp=True, peer=False)
-SPARSE_WITH_NIXL = Boot(V32, 80, fp8=True, nixl=True, peer=False)
+SPARSE_WITH_NIXL = Boot(V32, 80, fp8=True, nixl=True, peer=False, flags=UNLIMITED)
 STOCK_WITH_NIXL = Boot(V32, 90, mtp=True, nixl=True, peer=False)
 DCP_ON_SM120 = Boot(V32, 120, dcp=8, fp8=True, nixl=True, flags=ALL_TO_ALL)
-GLM_WITH_PEERS = Boot(GLM, 80, dcp=2, mtp=True)
-GLM_WITHOUT_PEERS = Boot(GLM, 89, dcp=2, fp8=True, peer=False)
-KIMI_ON_SM120 = Boot(KIMI, 120)
+GLM_WITH_PEERS = Boot(GLM, 80, dcp=2, mtp=True, flags=UNLIMITED)
+GLM_WITHOUT_PEERS = Boot(GLM, 89, dcp=2, fp8=True, peer=False, flags=UNLIMITED)
+KIMI_ON_SM120 = Boot(KIMI, 120, flags=UNLIMITED)
 # Each boot, and the backend that all its MLA layers must get.
 BACKENDS = [
     (DENSE_DRAFTS_UNDER_DCP, DENSE),
@@ -169,11 +173,14 @@ def test_one_backend_for_both_caches_would_crash_nixl(report_of):
     ids=["direct", "all-to-all"],
 )
 def test_a_decode_layer_with_an_indexer_makes_few_launches(report_of, capsys, boot, merge):
-    by_tokens = report_of(boot)["layer_launches"]
-    assert by_tokens
-    for tokens, launches in by_tokens.items():
-        with capsys.disabled():
-            print(f"\n{boot}, {tokens} tokens: {len(launches)} launches")
+    by_tokens = {int(n): found for n, found in report_of(boot)["layer_launches"].items()}
+    small = [found for n, found in by_tokens.items() if n <= MOST_TOKENS_IN_ONE_PIECE]
+    with capsys.disabled():
+        print(
+            f"\n{boot}: {max(map(len, small))} launches up to {MOST_TOKENS_IN_ONE_PIECE} tokens, "
+            f"{max(map(len, by_tokens.values()))} up to {max(by_tokens)}"
+        )
+    for launches in small:
         assert {"index_scores_kernel", merge} <= {launch.split()[1] for launch in launches}
         assert len(launches) <= MOST_LAUNCHES, launches
 
@@ -196,9 +203,23 @@ def test_no_direct_workspace_is_built_where_it_would_fail_or_lie_idle(report_of,
     assert "hwplugin sets VLLM_USE_DIRECT_DCP_A2A=0" in report["log"]
 
 
-def test_vllm_would_build_its_direct_workspace_without_peer_access(report_of):
+def test_vllms_split_of_sparse_prefill_is_turned_off_only_without_peer_access(report_of):
+    words = "hwplugin turns off vLLM's sparse_mla_shard_q"
+    assert words in report_of(STOCK_WITH_NIXL)["log"]
+    assert words not in report_of(GLM_WITH_PEERS)["log"]
+
+
+@pytest.mark.parametrize(
+    ("boot", "fault"),
+    [
+        (GLM_WITHOUT_PEERS, "direct_merge_left_to_vllm"),
+        (STOCK_WITH_NIXL, "prefill_split_left_to_vllm"),
+    ],
+    ids=str,
+)
+def test_vllm_would_allocate_symmetric_memory_without_peer_access(report_of, boot, fault):
     with pytest.raises(BootError, match="cannot be mapped without peer access"):
-        report_of(with_fault(GLM_WITHOUT_PEERS, "direct_merge_left_to_vllm"))
+        report_of(with_fault(boot, fault))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from tests.stub_driver.rules.checks import (
 )
 
 BLOCK = 128
+FP4_PAIRS = torch.int8
 SCALES_PER_WORD = 4  # from Blackwell on, a scale is one byte of exponent
 SCALE_BYTES = 4
 LOGITS_ROW_MULTIPLE = 256
@@ -41,33 +42,36 @@ def _column_major(like, groups, rows, columns, dtype):
     return like.new_empty(*groups, columns, padded, dtype=dtype).transpose(-1, -2)[..., :rows, :]
 
 
-def _check_product(a, sfa, b, sfb, d, machine):
+def _check_product(a, sfa, b, sfb, d, recipe_b, machine):
     needs_hopper(machine)
-    *groups, width, depth = b.shape
-    typed(FP8, a=a, b=b)
+    *groups, width, row_bytes = b.shape
+    typed(FP8, a=a)
+    typed(FP8 if machine.capability == HOPPER else (FP8, FP4_PAIRS), b=b)
+    depth = 2 * row_bytes if b.dtype == FP4_PAIRS else row_bytes
     shaped((ANY, depth), a=a)
     shaped((len(a), width), d=d)
     dense_rows(a=a, b=b, d=d)
-    require(not groups or b.stride(0) == width * depth, "the experts' weights must be packed")
+    require(not groups or b.stride(0) == width * row_bytes, "the experts' weights must be packed")
     if machine.capability == HOPPER:
         typed(torch.float32, sfa=sfa, sfb=sfb)
     _check_scales(sfa, len(a), depth, 1)
-    _check_scales(sfb, width, depth, BLOCK if sfb.dtype == torch.float32 else 1, groups)
+    rows_per_scale = BLOCK if sfb.dtype == torch.float32 else 1
+    _check_scales(sfb, width, depth, rows_per_scale, groups, recipe_b[1] if recipe_b else BLOCK)
 
 
-def fp8_fp4_gemm_nt(a, sfa, b, sfb, d, machine):
+def fp8_fp4_gemm_nt(a, sfa, b, sfb, d, recipe_b, machine):
     shaped((ANY, ANY), b=b)
     typed((torch.bfloat16, torch.float32), d=d)
-    _check_product(a, sfa, b, sfb, d, machine)
+    _check_product(a, sfa, b, sfb, d, recipe_b, machine)
 
 
 def m_grouped_fp8_fp4_gemm_nt_contiguous(
-    a, sfa, b, sfb, d, grouped_layout, use_psum_layout, machine
+    a, sfa, b, sfb, d, grouped_layout, use_psum_layout, recipe_b, machine
 ):
     shaped((ANY, ANY, ANY), b=b)
     typed(torch.bfloat16, d=d)
     exactly(torch.int32, (len(b if use_psum_layout else a),), grouped_layout=grouped_layout)
-    _check_product(a, sfa, b, sfb, d, machine)
+    _check_product(a, sfa, b, sfb, d, recipe_b, machine)
 
 
 def transform_sf_into_required_layout(

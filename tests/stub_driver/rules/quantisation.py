@@ -1,4 +1,4 @@
-"""Casts to fp8, in `_C`."""
+"""Casts to fp8 and fp4, in `_C`."""
 
 import torch
 
@@ -18,6 +18,9 @@ from tests.stub_driver.rules.checks import (
 
 SCALES_PER_WORD = 4
 WORDS_PER_VECTOR = 4
+BLACKWELL = 100
+FP4_GROUP = 16
+SWIZZLED_ROWS = 128
 NORM_VECTOR = 4  # values that a thread of the fused norm loads at once
 
 
@@ -61,6 +64,19 @@ def static_scaled_fp8_quant(result, input, scale, group_shape):
     typed(torch.float32, scale=scale)
     require(scale.dim() <= 2, "scale must have at most 2 dimensions")
     require(scale.dim() != 1 or scale.numel() == 1 or group_shape, "a row of scales needs a shape")
+
+
+def scaled_fp4_quant(input, input_scale, is_sf_swizzled_layout, output, output_scale, machine):
+    require(machine.capability >= BLACKWELL, "it needs sm100 or later")
+    rows, width = input.shape
+    exactly(HALVES, (rows, width), input=input)
+    typed(torch.float32, input_scale=input_scale)
+    exactly(torch.uint8, (rows, width // 2), output=output)
+    groups = _groups_in(width, FP4_GROUP)
+    if is_sf_swizzled_layout:
+        rows, groups = round_up(rows, SWIZZLED_ROWS), round_up(groups, SCALES_PER_WORD)
+    contiguous(output_scale=output_scale)
+    require(output_scale.nbytes >= rows * groups, "output_scale is too small")
 
 
 def _check_block_scales(result, scales, group_size):

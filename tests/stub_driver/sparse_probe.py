@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from tests.stub_driver import sparse_models
+from tests.stub_driver import models
 
 CACHE_TYPES = ("auto", "fp8_e4m3", "fp8_ds_mla")
 OURS = "HWPLUGIN_TRITON_SPARSE_MLA"
@@ -35,6 +35,7 @@ def choose(model, setting="auto", dcp=1, check=False, architectures=None, **argu
 
     from hwplugin.common.attn.selection import backend_for
     from hwplugin.common.checks.preflight import confirm_mla_kernel
+    from hwplugin.errors import UnsupportedError
 
     os.environ["HWPLUGIN_MLA_BACKEND"] = setting
     selector._cached_get_attn_backend.cache_clear()
@@ -43,7 +44,10 @@ def choose(model, setting="auto", dcp=1, check=False, architectures=None, **argu
     if architectures:
         config.model_config.model_arch_config.architectures = architectures
     if check:  # no kernel can run on the stub, so this is a real failure
-        confirm_mla_kernel(config, torch.device("cpu"), fallback="vllm")
+        try:
+            confirm_mla_kernel(config, torch.device("cpu"), fallback="vllm")
+        except UnsupportedError as error:
+            return str(error)
     with set_current_vllm_config(config):
         try:
             return backend_for(config, is_sparse=True).get_name()
@@ -90,7 +94,7 @@ def build_layer(model):
 
 
 def describe_sparse_choices(folder):
-    model = sparse_models.write("deepseek", folder)
+    model = models.write("deepseek-v3.2", folder)
     layouts = [
         {"dcp": dcp, "cache": cache}
         | {x: choose(model, x, dcp, kv_cache_dtype=cache) for x in ("auto", "vllm")}
@@ -98,6 +102,6 @@ def describe_sparse_choices(folder):
         for cache in CACHE_TYPES
     ]
     cases = {name: choose(model, **case) for name, case in CASES.items()}
-    glm = sparse_models.write("glm-fp8", folder)  # for DeepSeek, vLLM takes bfloat16 for auto
+    glm = models.write("glm-fp8", folder)  # for DeepSeek, vLLM takes bfloat16 for auto
     caches = [cache_under_dcp(glm, cache) for cache in ("auto", "bfloat16")]
     return {"layouts": layouts, "dcp caches": caches, "layer": build_layer(model), **cases}

@@ -15,6 +15,7 @@ from hwplugin.diagnostics.finding import Finding, redact
 from hwplugin.diagnostics.installation.machine import find_nvcc
 from hwplugin.diagnostics.installation.release import describe_release
 from hwplugin.topology.machines.devices import GIB
+from hwplugin.topology.serving.arguments import is_credential
 
 PACKAGES = ("vllm", "torch", "torch-npu", "triton", "transformers", "xgrammar", "ray")
 VARIABLE_PREFIXES = (
@@ -24,9 +25,12 @@ VARIABLE_PREFIXES = (
 PROGRAM_SECONDS = 10
 CPU_INFO = Path("/proc/cpuinfo")
 # `redact` finds secrets by their values, so it must let short ones pass. TOKENS is a count.
-_HOLDS_A_SECRET = re.compile(r"TOKEN(?!S|IZER)|KEY|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
+_HOLDS_A_SECRET = re.compile(
+    r"TOKEN(?!S|IZER|_THRESHOLD)|KEY|SECRET|PASSW|_PASS$|_PWD$|CREDENTIAL|AUTH", re.IGNORECASE
+)
 # `redact` knows this machine's name, but not those of the others.
-_NAMES_A_HOST = re.compile(r"_(IP|ADDR|ADDRESS|HOST|SERVER|ENDPOINT|URL|COMM_ID)$")
+_NAMES_A_HOST = re.compile(r"_(IPS?|ADDR|ADDRESS|HOST|SERVER|ENDPOINT|URL|COMM_ID)$")
+_WORD = re.compile(r"[\w.=+-]+")
 # An Arm processor has a part number and no name.
 _CPU_MODEL = re.compile(r"^(?:model name|CPU part)\s*: (.*)", re.MULTILINE)
 
@@ -71,12 +75,19 @@ def _variables() -> Iterator[str]:
         declared = envs.env_variables.get(name)
         if not (declared or name.startswith(VARIABLE_PREFIXES)):
             continue
-        if _HOLDS_A_SECRET.search(name) or (declared and declared.sensitive):
+        is_secret = _HOLDS_A_SECRET.search(name) or (declared and declared.sensitive)
+        # Container images pass whole command lines in variables such as VLLM_EXTRA_ARGS.
+        if is_secret or _holds_a_credential(text):
             yield f"{name}={envs.MASK}"
         elif _NAMES_A_HOST.search(name) and text != "127.0.0.1":
             yield f"{name}=<address>"
         else:
             yield f"{name}={text}"
+
+
+def _holds_a_credential(text: str) -> bool:
+    """The words are those of a command line, whether a shell or a JSON list quotes them."""
+    return any(map(is_credential, (text, *_WORD.findall(text))))
 
 
 def _distribution() -> str:

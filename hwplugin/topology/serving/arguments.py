@@ -49,6 +49,11 @@ _PLANNED_FLAGS = (
 _PLANNED_SHORT_FLAG = re.compile(r"-(tp?|pp|pcp?|dcp|dp[a-z]?|ep?|[nr]\d*)")
 
 
+def is_credential(word: str) -> bool:
+    """Whether this word of a command line holds a secret, or is the flag before one."""
+    return bool(_CREDENTIAL.search(word))
+
+
 def refuse_secrets(model: str, words: Sequence[str]) -> None:
     for flag, variable in SECRET_FLAGS:
         if option_value(words, flag) is not None:
@@ -61,7 +66,7 @@ def refuse_secrets(model: str, words: Sequence[str]) -> None:
             "The key of --watermark-config would put a secret in the plan.", "Give its key_file."
         )
     for position, word in enumerate((model, *words)):
-        if _CREDENTIAL.search(word):
+        if is_credential(word):
             place = f"Argument {position} for `vllm serve`" if position else "The model's name"
             raise BadInputError(
                 f"{place} holds a credential, and a plan holds no secret.",

@@ -26,6 +26,8 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 # These log the exception that ends an engine core or a worker.
 FAILURE_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
+# The engine core goes on serving after these.
+SURVIVED_FAILURES = ("Invocation of %s method failed", "Unexpected error pre-processing request %s")
 EXIT_REFUSED = 1
 TRACKER_SECONDS = 5
 # multiprocessing runs such a finalizer after its own, once it has joined the children.
@@ -65,7 +67,10 @@ def _refusal_behind(error: BaseException | None) -> str:
 
 def _note_refusal(record: logging.LogRecord) -> bool:
     """A logging filter that lets every record pass. The first refusal is the one that is kept."""
-    if record.exc_info and (refusal := _refusal_behind(record.exc_info[1])):
+    if record.msg in SURVIVED_FAILURES:
+        with contextlib.suppress(OSError):
+            Path(envs.REFUSAL_FILE.get()).unlink()  # a worker may have noted the same refusal
+    elif record.exc_info and (refusal := _refusal_behind(record.exc_info[1])):
         with (
             contextlib.suppress(OSError),
             open(envs.REFUSAL_FILE.get(), "x", encoding="utf-8", errors="replace") as note,

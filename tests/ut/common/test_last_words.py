@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
+from hwplugin.common.checks import last_words
 from tests.environment import REPOSITORY, child_environment
 
 LAST_LINE = "Error: It cannot work. Mend it."
@@ -31,7 +33,13 @@ def engine(how):
     try:
         fail(how)
     except Exception:
-        logging.getLogger("vllm.v1.engine.core").exception("EngineCore failed to start.")
+        core = logging.getLogger("vllm.v1.engine.core")
+        if how == "survived":
+            worker = logging.getLogger("vllm.v1.executor.multiproc_executor")
+            worker.exception("WorkerProc hit an exception.")
+            core.exception("Invocation of %s method failed", "sleep")
+        else:
+            core.exception("EngineCore failed to start.")
 
 if __name__ == "__main__":
     where, how = sys.argv[1:]
@@ -87,6 +95,17 @@ def test_any_other_error_keeps_its_traceback(run, where, error):
     output = run("vllm", where, "bug")
     assert error in output
     assert LAST_LINE not in output.splitlines()
+
+
+def test_a_refusal_that_the_server_survived_is_not_blamed_for_a_later_error(run):
+    output = run("vllm", "spawned", "survived")
+    assert "RuntimeError: See root" in output
+    assert LAST_LINE not in output.splitlines()
+
+
+def test_vllm_still_words_the_failures_that_it_survives_as_we_expect():
+    source = metadata.distribution("vllm").locate_file("vllm/v1/engine/core.py").read_text()
+    assert [text for text in last_words.SURVIVED_FAILURES if f'"{text}"' not in source] == []
 
 
 def test_a_program_that_uses_vllm_as_a_library_gets_the_exception(run):

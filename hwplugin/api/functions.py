@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from hwplugin.api.answers import judge_layout, rank_layouts
-from hwplugin.api.question import Question
+from hwplugin.api.question import Question, as_path
 from hwplugin.api.results import CheckResult, PlanResult
 from hwplugin.errors import BadInputError
 from hwplugin.launch.plan import DEFAULT_PORT
@@ -57,8 +57,10 @@ def plan(
     """
     if objective not in list(Objective):
         raise BadInputError(f"objective is {objective!r}.", f"Give {' or '.join(Objective)}.")
+    if type(port) is not int:
+        raise BadInputError(f"port is {port!r}.", "Give an int.")
     question = _question(model, device, options)
-    path = Path(output) if output else None
+    path = as_path("output", output)
     return rank_layouts(question, Objective(objective), path, port).result()
 
 

@@ -73,6 +73,7 @@ class Question:
         for name in _SWITCHES:
             if not isinstance(getattr(self, name), bool | None):
                 raise BadInputError(f"{name} is {getattr(self, name)!r}.", "Give True or False.")
+        as_path("topology", self.topology)
         if not isinstance(self.arguments, list | tuple | None):
             raise BadInputError(
                 f"arguments is a {type(self.arguments).__name__}.",
@@ -136,6 +137,12 @@ class Question:
                 "Leave out --devices-per-node.",
             )
         return with_usual_islands(fabric, device)
+
+
+def as_path(name: str, value: object) -> Path | None:
+    if not isinstance(value, str | Path | None):
+        raise BadInputError(f"{name} is {value!r}.", "Give a file's path.")
+    return Path(value) if value else None
 
 
 def _as_word(value: object) -> str:

@@ -100,6 +100,9 @@ def test_a_plan_can_be_saved(tmp_path):
         ({"max_model_length": 9}, "Did you mean max_model_len"),
         ({"arguments": "--dtype float16"}, "Give a list of words"),
         ({"gpu_memory_utilization": 2}, "at most 1"),
+        ({"port": "8000"}, "port is '8000'. Give an int"),
+        ({"output": 3}, "output is 3. Give a file's path"),
+        ({"topology": ["GPU0"]}, "Give a file's path"),
         ({"objective": "speed"}, "Give latency or throughput or capacity"),
     ],
 )

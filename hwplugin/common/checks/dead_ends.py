@@ -21,6 +21,8 @@ _vllms_update = Scheduler.update_from_output
 # vLLM answers an error with this code with HTTP 400.
 CLIENT_ERROR = "validation_error"
 CONSTRAINTS = ("allowed_token_ids", "bad_words", "min_tokens", "structured_outputs")
+# We cannot see what a grammar allows, and it would also reject a token from faulty logits.
+OTHER_CAUSE = " If they do allow a token here, the server is at fault: see its log."
 
 
 class _Step(NamedTuple):
@@ -44,7 +46,7 @@ def update_from_output(
             # Only a grammar's rejection of the sampled token gives an error that has tokens.
             is_rejected = output.finish_reason is FinishReason.ERROR and output.new_token_ids
             if is_rejected and (step := constrained.get(output.request_id)):
-                output.error = _error(step.request.sampling_params)
+                output.error = _error(step.request.sampling_params, OTHER_CAUSE)
     for request in ended:
         output = EngineCoreOutput(
             request_id=request.request_id,
@@ -113,9 +115,9 @@ def _reaches_dead_end(request: Request, tokens: Sequence[int]) -> bool:
     return False
 
 
-def _error(params: SamplingParams) -> RequestError:
+def _error(params: SamplingParams, doubt: str = "") -> RequestError:
     options = " and ".join(option for option in CONSTRAINTS if getattr(params, option))
     return RequestError(
         CLIENT_ERROR,
-        f"No token can come next under this request's {options}. Relax its constraints.",
+        f"No token can come next under this request's {options}. Relax its constraints.{doubt}",
     )

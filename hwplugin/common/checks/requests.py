@@ -1,9 +1,12 @@
 """Request limits that vLLM meets too late, where breaking one stops the engine or gives a 500."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 from vllm.exceptions import VLLMValidationError
+
+if TYPE_CHECKING:
+    from vllm import PoolingParams, SamplingParams
 
 # The sizes of the sampler's buffers. They are repeated here to keep the worker's modules out of
 # the front end, and a contract test holds them equal.
@@ -15,7 +18,7 @@ ROOM_FOR_END_TOKENS = 16
 SEEDS = range(-(2**63), 2**63)
 
 
-def refuse_oversized_options(params: Any) -> None:
+def refuse_oversized_options(params: "SamplingParams | PoolingParams") -> None:
     _refuse_what_cannot_be_sent(params)
     # Each of the n answers takes the next seed.
     seed = getattr(params, "seed", None)

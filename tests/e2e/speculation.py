@@ -73,7 +73,10 @@ def assert_a_padded_prompt_is_echoed(engine):
         with connection.getresponse() as stream:
             assert b"choices" in stream.readline()
             answer = engine.complete(PROMPTS[0], max_tokens=2, prompt_logprobs=1)
+            echoed = engine.complete(PROMPTS[0], max_tokens=2, echo=True, logprobs=1)
     assert answer["prompt_logprobs"] == [None]
+    assert echoed["logprobs"]["token_logprobs"][0] is None
+    assert len(echoed["logprobs"]["tokens"]) == 1 + len(echoed["token_ids"])
 
 
 def tokens(choices):

@@ -155,6 +155,7 @@ def test_our_classes_extend_vllms(report):
         "size-check",
         "roll-call",
         "one-token-steps",
+        "padded-prompts",
         "elastic-communicator",
     ]
     assert report["elastic_accepts_communicator"]

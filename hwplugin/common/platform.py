@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from vllm.logger import init_logger
 
 from hwplugin import envs
-from hwplugin.common.checks.dcp_settings import refuse_impossible_merge
 from hwplugin.common.checks.layout_check import refuse_broken_layout
 from hwplugin.common.checks.requests import refuse_oversized_options
 from hwplugin.common.ranks import forking
@@ -32,6 +31,8 @@ class PluginPlatform:
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from hwplugin.common.checks.usage import refuse_impossible_merge  # imports much of vLLM
+
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = cls.worker_class
             logger.info_once(

@@ -7,14 +7,19 @@ from vllm.exceptions import VLLMValidationError
 
 from hwplugin.common.checks.usage import refuse_unsupported_config as refuse_unsupported_config
 from hwplugin.common.checks.usage import usage_of
+from hwplugin.hardware.records import Backend
 from hwplugin.topology import support
+from hwplugin.topology.machines.smi import installed_chip
 
 
 def refuse_unsupported_request(inputs: Mapping[str, object], backend: str) -> None:
-    if inputs["type"] == "multimodal" and support.MEDIA.is_refused_on(backend):
+    if inputs["type"] != "multimodal":
+        return
+    if support.MEDIA.is_refused_by(installed_chip(Backend(backend))):
         raise VLLMValidationError(f"{support.MEDIA.refusal(backend)} {support.MEDIA.remedy}")
 
 
 def features_used(config: VllmConfig) -> dict[support.Feature, object]:
+    """Kept for callers of an earlier release."""
     usage = usage_of(config)
     return {feature: feature.is_used(usage) for feature in support.FEATURES if feature.is_used}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from hwplugin.topology import support
 from hwplugin.topology.case import Case, Problem
-from hwplugin.topology.checks.features import check_backend
+from hwplugin.topology.checks.features import check_backend, check_merge
 from hwplugin.topology.checks.rules import check_layout
 from hwplugin.topology.estimates.cost import Roofline, Speed
 from hwplugin.topology.estimates.memory import USEFUL_CONTEXT, Memory, estimate_memory
@@ -80,7 +80,7 @@ class Judge:
         placement = self.place(layout)
         case = self.case(layout)
         found = check_layout(case) + check_backend(case)
-        found += self._geometry(placement)
+        found += self._geometry(placement) or check_merge(case, placement.share_size)
         problems = tuple(problem for problem in found if not problem.is_warning)
         warnings = tuple(problem for problem in found if problem.is_warning)
         if problems:

@@ -3,15 +3,16 @@
 Each feature has one predicate here. Each chip's record says on what evidence it serves it.
 """
 
+import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from hwplugin import moved
 from hwplugin.hardware import ascend
 from hwplugin.hardware.abilities import Ability, Level
 from hwplugin.hardware.catalogue import RECORDS
-from hwplugin.hardware.records import Chip
+from hwplugin.hardware.records import Chip, Limits
 from hwplugin.topology.usage import DEFAULT_ALL_TO_ALL, Usage, Weights
 
 BACKENDS = tuple(backend.value for backend in RECORDS)
@@ -50,7 +51,7 @@ class Feature:
 
     @property
     def flags(self) -> list[str]:
-        """Those that its remedy names."""
+        """Those that its remedy names. Kept for callers of an earlier release."""
         return re.findall(r"--[\w-]+", self.remedy)
 
 
@@ -73,6 +74,43 @@ def _has_other_drafts(usage: Usage) -> bool:
 def _moves_experts_over_gpu_links(usage: Usage) -> bool:
     has_gpu_eplb = usage.has_eplb and usage.eplb_communicator not in (None, "torch_gloo")
     return has_gpu_eplb or usage.all2all_backend != DEFAULT_ALL_TO_ALL
+
+
+def _other_block_size(only: int) -> Feature:
+    return _feature(
+        Ability.OTHER_BLOCK_SIZE,
+        f"a block size other than {only}",
+        lambda usage: usage.block_size not in (None, only),
+        "Remove --block-size.",
+    )
+
+
+def _many_requests(most: int) -> Feature:
+    return _feature(
+        Ability.MANY_REQUESTS,
+        f"more than {most} requests in a step",
+        lambda usage: usage.max_num_seqs > most,
+        "Lower --max-num-seqs.",
+    )
+
+
+def _long_context(most: int) -> Feature:
+    return _feature(
+        Ability.LONG_CONTEXT,
+        f"more than {most} tokens of context on one device",
+        lambda usage: usage.max_model_len > most * usage.dcp,
+        "Lower --max-model-len, or raise -dcp for an MLA model.",
+    )
+
+
+@functools.cache  # the planner asks for every layout
+def _beyond(limits: Limits) -> tuple[Feature, ...]:
+    sizes = (
+        (_other_block_size, limits.block_size),
+        (_many_requests, limits.most_requests),
+        (_long_context, limits.most_context),
+    )
+    return tuple(feature_for(size) for feature_for, size in sizes if size is not None)
 
 
 # Models
@@ -268,34 +306,22 @@ VLLM_ATTENTION = _feature(
     lambda usage: usage.names_attention_backend or (usage.is_mla and usage.mla_kernels == "vllm"),
     "Remove --attention-backend, and do not set HWPLUGIN_MLA_BACKEND to vllm.",
 )
-OTHER_BLOCK_SIZE = _feature(
-    Ability.OTHER_BLOCK_SIZE,
-    f"a block size other than {ascend.BLOCK_SIZE}",
-    lambda usage: usage.block_size not in (None, ascend.BLOCK_SIZE),
-    "Remove --block-size.",
-)
-MANY_REQUESTS = _feature(
-    Ability.MANY_REQUESTS,
-    f"more than {ascend.MAX_REQUESTS} requests in a step",
-    lambda usage: usage.max_num_seqs > ascend.MAX_REQUESTS,
-    "Lower --max-num-seqs.",
-)
-LONG_CONTEXT = _feature(
-    Ability.LONG_CONTEXT,
-    f"more than {ascend.MAX_CONTEXT} tokens of context on one device",
-    lambda usage: usage.max_model_len > ascend.MAX_CONTEXT * usage.dcp,
-    "Lower --max-model-len, or raise -dcp for an MLA model.",
-)
+# The table shows the A2's limits. A refusal goes by those of the chip at hand.
+OTHER_BLOCK_SIZE = _other_block_size(ascend.BLOCK_SIZE)
+MANY_REQUESTS = _many_requests(ascend.MAX_REQUESTS)
+LONG_CONTEXT = _long_context(ascend.MAX_CONTEXT)
+_SIZES = (OTHER_BLOCK_SIZE, MANY_REQUESTS, LONG_CONTEXT)
 
 FEATURES = tuple(value for value in list(globals().values()) if isinstance(value, Feature))
-# Those that a flag alone asks for, whatever the model and the layout.
+# Kept for callers of an earlier release. Nothing is refused by a flag's name.
 BY_FLAG = (LORA, SLEEP, ELASTIC_EP, KV_TRANSFER, VLLM_ATTENTION, SHARDED_SAMPLING, WATERMARKS)
 
 
-def used_by(usage: Usage) -> list[Feature]:
-    return [feature for feature in FEATURES if feature.is_used and feature.is_used(usage)]
+def used_by(usage: Usage, features: Iterable[Feature] = FEATURES) -> list[Feature]:
+    return [feature for feature in features if feature.is_used and feature.is_used(usage)]
 
 
 def refused(usage: Usage, chip: Chip) -> list[Feature]:
     """The planner and the engine both refuse by this, and by nothing else of the table."""
-    return [feature for feature in used_by(usage) if feature.is_refused_by(chip)]
+    lacking = [one for one in used_by(usage) if one.is_refused_by(chip) and one not in _SIZES]
+    return lacking + used_by(usage, _beyond(chip.limits))

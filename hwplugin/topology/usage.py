@@ -10,6 +10,7 @@ from enum import Enum, auto
 from hwplugin import envs
 
 DEFAULT_ALL_TO_ALL = "allgather_reducescatter"
+DUMMY_WEIGHTS = "dummy"  # the --load-format that reads no checkpoint
 
 
 class Weights(Enum):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import torch
 
@@ -10,19 +10,26 @@ from hwplugin.common.attn.selection import has_our_indexer
 from hwplugin.errors import UnsupportedError
 from hwplugin.hardware.catalogue import record_of
 from hwplugin.topology import support
+from hwplugin.topology.checks import merges
 from hwplugin.topology.machines.smi import installed_chip
 from hwplugin.topology.models.config import MODELSLIM_FILE
 from hwplugin.topology.serving.options import DEFAULT_DRAFT_SAMPLING, PLAIN_CACHES
-from hwplugin.topology.usage import Drafts, Usage, Weights
+from hwplugin.topology.usage import DUMMY_WEIGHTS, Drafts, Usage, Weights
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import VllmConfig
 
 
 def refuse_unsupported_config(config: "VllmConfig", backend: str) -> None:
     chip = installed_chip(record_of(backend).name)
     for feature in support.refused(usage_of(config), chip):
         raise UnsupportedError(feature.refusal(backend), feature.remedy)
+
+
+def refuse_impossible_merge(config: "VllmConfig") -> None:
+    """A worker would say the same, but only after loading the weights."""
+    if cause := merges.objection(usage_of(config), config.parallel_config.local_world_size):
+        raise UnsupportedError(cause, merges.REMEDY)
 
 
 def usage_of(config: "VllmConfig") -> Usage:
@@ -37,7 +44,7 @@ def usage_of(config: "VllmConfig") -> Usage:
         is_hybrid=model.is_hybrid or model.is_attention_free,
         is_encoder_decoder=model.is_encoder_decoder,
         is_pooling=model.runner_type == "pooling",
-        weights=_weights(model),
+        weights=_weights(config),
         is_float32=model.dtype == torch.float32,
         has_quantised_cache=cache.cache_dtype not in PLAIN_CACHES,
         block_size=cache.block_size,
@@ -76,8 +83,21 @@ def _drafts(config: "VllmConfig") -> Drafts | None:
     )
 
 
-def _weights(model: "ModelConfig") -> Weights:
-    if (Path(model.model) / MODELSLIM_FILE).is_file():  # config.json may not say so
+def _needs_a_modelslim_loader(config: "VllmConfig") -> bool:
+    """vLLM has none. Dummy weights need none, and another plugin's quantisation may be one."""
+    from vllm.model_executor.layers.quantization import QuantizationMethods
+
+    model = config.model_config
+    return (
+        (Path(model.model) / MODELSLIM_FILE).is_file()  # config.json may not say so
+        and config.load_config.load_format != DUMMY_WEIGHTS
+        and model.quantization in (None, *get_args(QuantizationMethods))
+    )
+
+
+def _weights(config: "VllmConfig") -> Weights:
+    model = config.model_config
+    if _needs_a_modelslim_loader(config):
         return Weights.MODELSLIM
     if not model.quantization:
         return Weights.PLAIN

@@ -9,8 +9,9 @@ import torch
 from hwplugin.errors import BadInputError, CommunicationError, UnsupportedError
 from hwplugin.kernels import native
 from hwplugin.kernels.dcp.partials import Partials
+from hwplugin.topology.checks.merges import PEER_MAX_RANKS
 
-MAX_RANKS = 16
+MAX_RANKS = PEER_MAX_RANKS
 HANDLE_BYTES = 128
 # A batch that is larger takes several rounds.
 SLOT_BYTES = 16 * 1024 * 1024

@@ -2,14 +2,17 @@
 
 from hwplugin.topology import support
 from hwplugin.topology.case import Case, Problem
-from hwplugin.topology.models.model import Model
+from hwplugin.topology.checks import merges
 from hwplugin.topology.models.quantisation import Format
 from hwplugin.topology.serving.options import (
     DEFAULT_DRAFT_SAMPLING,
     LONGEST_THAT_FITS,
     PLAIN_CACHES,
 )
-from hwplugin.topology.usage import Drafts, Usage, Weights
+from hwplugin.topology.usage import DEFAULT_ALL_TO_ALL, DUMMY_WEIGHTS, Drafts, Usage, Weights
+
+# vLLM replaces these with its default. Only on B200 and B300 nodes does `auto` mean another.
+_DEFAULT_ALL_TO_ALL_NAMES = ("auto", "naive", "pplx")
 
 
 def check_backend(case: Case) -> list[Problem]:
@@ -17,6 +20,11 @@ def check_backend(case: Case) -> list[Problem]:
         Problem("backend", f"{feature.refusal(case.backend)} {feature.remedy}")
         for feature in support.refused(usage_of(case), case.chip)
     ]
+
+
+def check_merge(case: Case, ranks_on_a_node: int) -> list[Problem]:
+    cause = merges.objection(usage_of(case), ranks_on_a_node)
+    return [Problem("backend", f"{cause} {merges.REMEDY}")] if cause else []
 
 
 def usage_of(case: Case) -> Usage:
@@ -32,7 +40,7 @@ def usage_of(case: Case) -> Usage:
         is_hybrid=model.is_hybrid,
         is_encoder_decoder=model.is_encoder_decoder,
         is_pooling=_is_pooling(case),
-        weights=_weights(model),
+        weights=_weights(case),
         is_float32=case.dtype_bytes > 2,
         has_quantised_cache=case.cache_dtype not in PLAIN_CACHES,
         block_size=options.block_size,
@@ -49,10 +57,10 @@ def usage_of(case: Case) -> Usage:
         has_sharded_sampling=options.enable_batch_sharded_sampling,
         names_attention_backend=options.attention_backend.lower() != "auto",
         dcp=case.layout.dcp,
-        dcp_comm_backend=options.dcp_comm_backend,
+        dcp_comm_backend=options.dcp_comm_backend or model.family.dcp_comm_backend,
         has_eplb=case.layout.eplb,
         eplb_communicator=options.eplb_communicator,
-        all2all_backend=options.all2all_backend,
+        all2all_backend=_all_to_all(options.all2all_backend),
         has_micro_batches=options.enable_dbo or options.ubatch_size > 1,
     )
 
@@ -63,11 +71,16 @@ def _is_pooling(case: Case) -> bool:
     return case.options.convert not in ("auto", "none") or case.model.is_pooling
 
 
-def _weights(model: Model) -> Weights:
+def _all_to_all(name: str) -> str:
+    return DEFAULT_ALL_TO_ALL if name in _DEFAULT_ALL_TO_ALL_NAMES else name
+
+
+def _weights(case: Case) -> Weights:
+    model = case.model
     if not model.quantisation:
         return Weights.PLAIN
     if model.quantisation == "modelslim":
-        return Weights.MODELSLIM
+        return Weights.PLAIN if case.options.load_format == DUMMY_WEIGHTS else Weights.MODELSLIM
     parts = (part for kind in model.kinds for part in (*kind.matrices, kind.experts) if part)
     formats = {part.scheme.format for part in parts if part.scheme}
     return Weights.DYNAMIC_W8A8 if formats == {Format.DYNAMIC_W8A8} else Weights.OTHER
@@ -79,11 +92,14 @@ def _drafts(case: Case) -> Drafts | None:
         return None
     given = options.draft_options
     differs = any(given.get(key, usual) != usual for key, usual in DEFAULT_DRAFT_SAMPLING.items())
+    shares_index = given.get("index_share_for_mtp_iteration")
+    if shares_index is None:
+        shares_index = case.model.drafts_share_an_index
     has_several_modules = (
         options.has_drafts
         and len(case.model.draft_layers) > 1
         and given.get("num_speculative_tokens") != 1
-        and not given.get("index_share_for_mtp_iteration")
+        and not shares_index
     )
     return Drafts(
         method="mtp" if options.has_drafts else options.speculative_config,

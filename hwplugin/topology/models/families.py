@@ -27,6 +27,7 @@ class Family:
     # Where TP does not divide a vision tower's heads. "whole" is never split.
     tower: Literal["refuses", "copies", "whole"] = "whole"
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of transformers' config class
+    dcp_comm_backend: str | None = None  # where vLLM gives that flag another default
 
 
 UNKNOWN = Family()
@@ -86,7 +87,9 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
         "Glm4MoeForCausalLM": _PLAIN,
         "Glm4MoeLiteForCausalLM": _PLAIN,
         "Glm4vMoeForConditionalGeneration": Family(tower="refuses"),
-        "GlmMoeDsaForCausalLM": replace(_SPARSE, caches_fp8_on_blackwell=True),
+        "GlmMoeDsaForCausalLM": replace(
+            _SPARSE, caches_fp8_on_blackwell=True, dcp_comm_backend="a2a"
+        ),
         "GptOssForCausalLM": Family(copies_kv_heads=False, needs_triton_attention=True),
         "KimiK25ForConditionalGeneration": replace(_DEEPSEEK, tower="copies"),
         "KimiK3ForConditionalGeneration": replace(_KIMI_LINEAR, tower="copies"),

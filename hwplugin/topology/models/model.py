@@ -130,6 +130,7 @@ class Model:
     doubts: tuple[str, ...]  # why the figures are only estimates
     is_pooling: bool = False  # unless --runner says otherwise
     is_encoder_decoder: bool = False
+    drafts_share_an_index: bool = False  # so vLLM runs only the first MTP module
 
     @property
     def experts(self) -> Experts | None:

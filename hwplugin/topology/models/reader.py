@@ -85,6 +85,7 @@ def read_model(config: Mapping[str, Any]) -> Model:
         doubts=_doubts(architecture, quantisation),
         is_pooling=top.get(False, HAS_POOLING_MODULE) or _is_named_as_pooling(architecture),
         is_encoder_decoder=top.get(False, "is_encoder_decoder"),
+        drafts_share_an_index=text.get(False, "index_share_for_mtp_iteration"),
     )
 
 

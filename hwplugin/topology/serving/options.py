@@ -50,8 +50,7 @@ _SIZES = ("--max-num-batched-tokens", "--max-num-seqs", "--block-size", "--kv-ca
 _AMOUNTS = ("--cpu-offload-gb", "--kv-offloading-size", "--offload-group-size", "--ubatch-size")
 _NAMES = (
     "--revision",
-    "--runner",
-    "--convert",
+    "--load-format",
     "--attention-backend",
     "--all2all-backend",
     "--dcp-comm-backend",
@@ -83,7 +82,7 @@ class Options:
     quantization: str = ""
     revision: str | None = None
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
-    flags: frozenset[str] = frozenset()  # the names of all that were given
+    flags: frozenset[str] = frozenset()  # the names of all that were given; kept for callers
     runner: str = "auto"
     convert: str = "auto"
     max_num_seqs: int | None = None
@@ -104,6 +103,7 @@ class Options:
     dcp_comm_backend: str | None = None
     eplb_communicator: str | None = None
     draft_options: Mapping[str, object] = field(default_factory=dict)  # all of its JSON
+    load_format: str = "auto"
 
     @property
     def has_drafts(self) -> bool:
@@ -136,6 +136,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--max-model-len", type=_context)
     parser.add_argument("--gpu-memory-utilization", "--device-memory-utilization", type=_share)
     parser.add_argument("--mm-encoder-tp-mode", choices=("weights", "data"))
+    parser.add_argument("--runner", choices=("auto", "generate", "pooling", "draft"))
+    parser.add_argument("--convert", choices=("auto", "none", "embed", "classify"))
     parser.add_argument("--quantization", "-q")
     parser.add_argument("--spec-tokens", type=_size)
     parser.add_argument("--speculative-config", "-sc", type=_settings)

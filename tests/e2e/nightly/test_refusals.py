@@ -26,6 +26,8 @@ DENSE = configs.DENSE | {"num_attention_heads": 16}
 SPARSE = {key: value for key, value in configs.SPARSE.items() if value is not None}
 LONG = {"max_position_embeddings": 1 << 20}
 NGRAM = '--speculative-config \'{"method": "ngram", "num_speculative_tokens": 2}\''
+MTP = "-sc.method deepseek_mtp -sc.num_speculative_tokens 2"
+TWO_MODULES = {"num_nextn_predict_layers": 2}
 GRAPHS = {"HWPLUGIN_ASCEND_GRAPHS": "1"}
 POOLING_MODULES = [{"path": "pool", "type": "sentence_transformers.models.Pooling"}]
 EMBEDDING_FILES = {"modules.json": POOLING_MODULES, "pool/config.json": {"pooling_mode": "mean"}}
@@ -67,15 +69,22 @@ LINES = {
     "float32": Line(support.FLOAT32, "--dtyp float32"),
     "w8a8": Line(support.W8A8, config=quantised(MLA, configs.W8A8)),
     "modelslim": Line(support.MODELSLIM, files={"quant_model_description.json": {}}),
+    "dummy modelslim": Line(
+        None, "--load-format dummy", files={"quant_model_description.json": {}}
+    ),
     "fp8": Line(support.OTHER_QUANTISATION, config=quantised(MLA, configs.BLOCK_FP8)),
     "int4": Line(support.OTHER_QUANTISATION, config=quantised(MLA, configs.INT4)),
     "mla cache": Line(support.QUANTISED_MLA_CACHE, "--kv_cache_dtype=fp8"),
     "cache": Line(support.QUANTISED_CACHE, "--kv-cache-dtype fp8", config=DENSE),
     "ngram": Line(support.DRAFTS, NGRAM),
-    "mtp": Line(support.DRAFTS, "-sc.method deepseek_mtp -sc.num_speculative_tokens 2"),
+    "mtp": Line(support.DRAFTS, MTP),
     "block drafts": Line(
         support.OTHER_DRAFTS,
         "--spec-method ngram --spec-tokens 2 -sc.rejection_sample_method block",
+    ),
+    "several modules": Line(support.OTHER_DRAFTS, MTP, config=MLA | TWO_MODULES),
+    "shared index": Line(
+        None, MTP, config=MLA | TWO_MODULES | {"index_share_for_mtp_iteration": True}
     ),
     "lora": Line(support.LORA, "--enable-lora"),
     "no lora": Line(None, "--enable-lora --no-enable-lora"),
@@ -102,11 +111,19 @@ LINES = {
         "-tp 2 -dcp 2",
         settings={"HWPLUGIN_DCP_MERGE": "vllm"},
     ),
+    "glm's merge": Line(
+        support.VLLM_ALL_TO_ALL_MERGE,
+        layout="-tp 2 -dcp 2",
+        config=SPARSE,
+        settings={"HWPLUGIN_DCP_MERGE": "vllm"},
+    ),
     "pcp": Line(support.PCP, "-pcp 2"),
     "eplb": Line(support.EPLB, layout="-tp 2 -ep --enable-eplb"),
     "deepep": Line(
         support.GPU_EXPERT_TRANSPORTS, "--all2all-backend deepep_low_latency", config=MOE
     ),
+    "auto transport": Line(None, "--all2all-backend auto", config=MOE),
+    "removed transport": Line(None, "--all2all-backend naive", config=MOE),
     "micro-batches": Line(support.ELASTIC_EP, "--ubatch-size 2"),
     "no micro-batches": Line(None, "--ubatch-size 0"),
     "triton": Line(support.TRITON_MLA, settings={"HWPLUGIN_MLA_BACKEND": "triton"}),

@@ -34,6 +34,7 @@ def test_a_spelling(words, name, value):
     ("words", "complaint"),
     [
         ("--max-num 4", "ambiguous option: --max-num"),
+        ("--runner poling", "invalid choice: 'poling'"),
         ("--hf-overrides.a", "has no value"),
         (f"--hf-overrides{'.a' * 33} 1", "more than 32 parts"),
         ("--attention-config [1]", "not a JSON object"),

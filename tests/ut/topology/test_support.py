@@ -6,10 +6,10 @@ import pytest
 
 from hwplugin.cli.support import markdown_model_table, markdown_table
 from hwplugin.errors import UnsupportedError
-from hwplugin.hardware import host
+from hwplugin.hardware import ascend, host
 from hwplugin.hardware.abilities import Ability
 from hwplugin.hardware.catalogue import RECORDS
-from hwplugin.hardware.records import Backend
+from hwplugin.hardware.records import Backend, Limits
 from hwplugin.topology import support
 from hwplugin.topology.checks.features import usage_of
 from hwplugin.topology.known_models import known_models
@@ -18,7 +18,7 @@ from hwplugin.topology.models.config import find_model
 from hwplugin.topology.serving.layout import Layout
 from hwplugin.topology.usage import Usage
 from tests.environment import REPOSITORY
-from tests.ut.topology.configs import make_judge
+from tests.ut.topology.configs import MLA, make_judge, verdict
 
 CHIPS = [chip for record in RECORDS.values() for chip in record.chips]
 
@@ -57,10 +57,29 @@ def test_every_refusal_is_enforced_and_has_a_remedy(chip):
 
 
 def test_a_chips_record_decides_the_refusal():
-    usage = Usage(is_mla=True, block_size=16)
+    usage = Usage(is_mla=True, dcp=2)
     assert support.refused(usage, host.CPU) == []
     lesser = replace(host.CPU, support={support.ENGINE: (Ability.MLA,)})
-    assert support.refused(usage, lesser) == [support.OTHER_BLOCK_SIZE]
+    assert support.refused(usage, lesser) == [support.DCP]
+
+
+def test_a_chips_own_limits_decide_the_refusal():
+    limits = Limits(block_size=64, most_requests=256, most_context=32768)
+    chip = replace(ascend.A2, limits=limits)
+    assert support.refused(Usage(block_size=64, max_num_seqs=256, max_model_len=32768), chip) == []
+    beyond = Usage(block_size=128, max_num_seqs=257, max_model_len=32769)
+    assert [feature.name for feature in support.refused(beyond, chip)] == [
+        "a block size other than 64",
+        "more than 256 requests in a step",
+        "more than 32768 tokens of context on one device",
+    ]
+
+
+@pytest.mark.parametrize(("dcp", "cause"), [(8, None), (16, "spans nodes"), (32, "at most 16")])
+def test_the_planner_knows_where_the_peer_merge_cannot_serve(monkeypatch, dcp, cause):
+    monkeypatch.setenv("HWPLUGIN_DCP_MERGE", "peer")
+    messages = [problem.message for problem in verdict(MLA, "h200", tp=32, dcp=dcp).problems]
+    assert [cause in message for message in messages] == ([True] if cause else [])
 
 
 def test_the_docs_table_of_models_is_current():

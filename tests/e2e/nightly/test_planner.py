@@ -15,24 +15,11 @@ from hwplugin.topology.models.reader import read_model
 from hwplugin.topology.serving.layout import Layout
 from hwplugin.topology.serving.options import Options
 from tests.e2e import tiny_models
-from tests.ut.topology import configs
-from tests.ut.topology.configs import make_judge, quantised, rules
+from tests.ut.topology.configs import INVENTED, make_judge, rules
 from tests.ut.topology.conftest import shared_planner  # noqa: F401
 
 pytestmark = pytest.mark.host_only
 
-INVENTED = {
-    "mla": configs.MLA,
-    "sliding": configs.SLIDING | {"hidden_size": 3072},
-    "hybrid": configs.HYBRID,
-    "vision": configs.VISION,
-    "sparse": configs.SPARSE,
-    "mla fp8": quantised(configs.MLA, configs.BLOCK_FP8),
-    "moe awq": quantised(configs.MOE, configs.AWQ),
-    "moe gptq": quantised(configs.MOE, configs.GPTQ),
-    "moe int4": quantised(configs.MOE, configs.INT4, ignore=["lm_head", "re:.*mlp.gate$"]),
-    "mla w8a8": quantised(configs.MLA, configs.W8A8, ignore=["lm_head", "re:.*mlp.gate$"]),
-}
 LAYOUTS = (
     Layout(),
     Layout(tp=2, pp=3),

@@ -112,6 +112,20 @@ def quantised(config, settings, **changes):
     return config | {"quantization_config": settings | changes}
 
 
+INVENTED = {
+    "mla": MLA,
+    "sliding": SLIDING | {"hidden_size": 3072},
+    "hybrid": HYBRID,
+    "vision": VISION,
+    "sparse": SPARSE,
+    "mla fp8": quantised(MLA, BLOCK_FP8),
+    "moe awq": quantised(MOE, AWQ),
+    "moe gptq": quantised(MOE, GPTQ),
+    "moe int4": quantised(MOE, INT4, ignore=["lm_head", "re:.*mlp.gate$"]),
+    "mla w8a8": quantised(MLA, W8A8, ignore=["lm_head", "re:.*mlp.gate$"]),
+}
+
+
 def make_judge(config, device="h100-80gb", flags="", nodes=8, per_node=8, fabric=None, **geometry):
     device = find_device(device)
     cluster = Cluster(device, nodes, fabric or usual_fabric(device, per_node))

@@ -93,9 +93,3 @@ def test_w8a8_with_experts_and_the_cache_over_two_devices(start_npu_engine, tiny
         assert "hwplugin uses the a2a DCP merge" in engine.log
         operators = checks.MLA_OPERATORS | checks.INT8_OPERATORS
         checks.assert_parity(engine, dequantised, operators, "int8")
-
-
-def test_sparse_mla_with_layers_that_share_an_indexer(start_npu_engine, npu, tiny_model):
-    model = tiny_model(**checks.GLM_SPARSE)
-    with start_npu_engine(model, *FLAGS, *SMALL_CACHE, "--dtype", "float16") as engine:
-        checks.assert_sparse_parity(engine, npu, model, checks.SPARSE_OPERATORS)

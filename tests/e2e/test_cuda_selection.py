@@ -29,9 +29,11 @@ STOCK_CHOICE = {
     100: "FLASHINFER_MLA",
     120: "TRITON_MLA",
 }
+# One card where our kernels serve and one where vLLM's do. The nightly run has the others.
+CORE_CARDS = (80, 90)
 
 
-@pytest.fixture(scope="module", params=STOCK_CHOICE, ids="sm{}".format)
+@pytest.fixture(scope="module", params=CORE_CARDS, ids="sm{}".format)
 def card(request):
     return request.param
 

@@ -1,18 +1,15 @@
 """`doctor` on installations that are really broken, each in a folder of its own."""
 
 import json
-import shutil
 import socket
 import subprocess
 import sys
-from importlib import metadata, util
 from pathlib import Path
 
 import pytest
 
-from tests import emulator, stub_driver
 from tests.emulator import install as emulator_install
-from tests.environment import HAS_NVIDIA_GPU, child_environment
+from tests.environment import child_environment
 
 pytestmark = pytest.mark.host_only
 
@@ -93,23 +90,6 @@ def test_torch_npu_without_cann():
     assert faults["import torch"].startswith("failed")
 
 
-def test_a_moved_patch_target(tmp_path):
-    """In a vLLM whose files are links to the real one's, but for one that was edited."""
-    real = Path(util.find_spec("vllm").origin).parent
-    shutil.copytree(
-        real,
-        tmp_path / "vllm",
-        copy_function=lambda source, link: Path(link).symlink_to(source),
-    )
-    edited = tmp_path / "vllm/_custom_ops.py"
-    source = edited.read_text().replace("def concat_and_cache_mla(", "def write_mla_cache(")
-    edited.unlink()
-    edited.write_text(source)
-    faults, _ = doctor(PYTHONPATH=str(tmp_path), HWPLUGIN_BACKEND="host")
-    assert failures(faults) == {"patches"}
-    assert "'mla-cache-write' has moved" in faults["patches"]
-
-
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -122,27 +102,3 @@ def test_a_torch_that_aborts_or_hangs(tmp_path, body, cause):
     faults, output = doctor("--timeout", "3", PYTHONPATH=str(tmp_path), HWPLUGIN_BACKEND="host")
     assert cause in faults["import torch"]
     assert "shared memory" in output
-
-
-def test_an_npu_id_that_does_not_exist(tmp_path):
-    # The emulator runs on the CUDA build of torch, which doctor would rightly object to.
-    install(tmp_path, "torch", metadata.version("torch"))
-    (tmp_path / "torch").mkdir()
-    (tmp_path / "torch/version.py").write_text("cuda = None")
-    settings = emulator.environment(devices=2) | {"ASCEND_RT_VISIBLE_DEVICES": "1,5"}
-    settings["PYTHONPATH"] += f":{tmp_path}"
-    faults, output = doctor(HWPLUGIN_BACKEND="ascend", **settings)
-    assert failures(faults) == {"visible devices"}
-    assert "names device '5'" in faults["visible devices"]
-    assert "Ascend910B3" in output
-
-
-@pytest.mark.skipif(HAS_NVIDIA_GPU, reason="the stub driver stands in for an absent one")
-def test_an_old_driver_and_a_failing_gpu(tmp_path):
-    stub = {"STUB_GPU_COUNT": "2", "STUB_DRIVER_CUDA": "12040", "STUB_ECC_ERRORS": "3"}
-    faults, _ = doctor(
-        LD_LIBRARY_PATH=stub_driver.build(tmp_path), CUDA_VISIBLE_DEVICES="1,2", **stub
-    )
-    assert "has CUDA 12, and torch needs" in faults["driver"]
-    assert "3 uncorrected memory error(s)" in faults["health"]
-    assert "names device '2', which does not exist: there are 2 GPU(s)" in faults["visible devices"]

@@ -211,10 +211,10 @@ option_mixes = st.fixed_dictionaries(
 )
 
 
-def test_no_mix_of_options_stops_the_engine(engine):
+def assert_no_mix_of_options_stops(engine, batches):
     statuses = []
 
-    @settings(max_examples=20, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=batches, derandomize=True, deadline=None, database=None)
     @given(st.lists(option_mixes, min_size=6, max_size=6))
     def send_together(requests):
         with ThreadPoolExecutor(len(requests)) as pool:
@@ -223,6 +223,11 @@ def test_no_mix_of_options_stops_the_engine(engine):
     send_together()
     assert statuses.count(HTTPStatus.OK) > len(statuses) / 2
     assert_still_serves(engine)
+
+
+def test_no_mix_of_options_stops_the_engine(engine):
+    """nightly/test_serving.py sends more."""
+    assert_no_mix_of_options_stops(engine, batches=6)
 
 
 def wait_for_running_requests(engine, count):

@@ -47,9 +47,6 @@ def assert_sparse_parity(start_engine, model, path, flags, **settings):
         assert dense > 10 * parity.FLOAT32_TOLERANCE
 
 
-@pytest.mark.parametrize(
-    ("name", "path", "flags"), [("deepseek_v32", "torch", TP), ("glm_moe_dsa", "torch", DCP)]
-)
-def test_parity(start_engine, tiny_model, name, path, flags):
-    """The nightly tests have the other combinations."""
-    assert_sparse_parity(start_engine, tiny_model(name), path, flags)
+def test_parity(start_engine, tiny_model):
+    """The nightly tests have the other models, paths and layouts."""
+    assert_sparse_parity(start_engine, tiny_model("deepseek_v32"), "torch", TP)

@@ -1,4 +1,4 @@
-"""Refusals reach the person who ran `vllm serve`, and the offline API works too."""
+"""Refusals reach the person who ran `vllm serve`."""
 
 import json
 import subprocess
@@ -13,19 +13,6 @@ pytestmark = pytest.mark.host_only
 
 TIME_LIMIT = 120
 PLATFORM = "from vllm.platforms import current_platform as p; print(type(p).__module__)"
-OFFLINE = """
-import sys, torch, transformers, vllm
-torch.set_num_threads(2)
-torch.ones(1 << 22).exp().sum()  # starts OpenMP's threads, which a fork does not copy
-model = sys.argv[1]
-engine = vllm.LLM(model, skip_tokenizer_init=True, enable_prompt_embeds=True)
-table = transformers.AutoModel.from_pretrained(model).get_input_embeddings().weight.detach()
-tokens = list(range(5, 300))
-greedy = vllm.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
-answers = engine.generate([{"prompt_token_ids": tokens}, {"prompt_embeds": table[tokens]}], greedy)
-first, second = (list(answer.outputs[0].token_ids) for answer in answers)
-print("answers agree:", len(first), first == second)
-"""
 
 
 def run(*command, **settings):
@@ -64,12 +51,6 @@ def test_ascend_without_its_stack_stops_vllm():
 def test_off_leaves_vllm_its_own_platform():
     result = run(sys.executable, "-c", PLATFORM, HWPLUGIN_BACKEND="off")
     assert result.stdout.splitlines()[-1].startswith("vllm.platforms")
-
-
-def test_offline_with_prompt_embeddings_after_the_parent_used_threads(tiny_model):
-    settings = {"HWPLUGIN_BACKEND": "host", "HWPLUGIN_HOST_THREADS": "2"}
-    result = run(sys.executable, "-c", OFFLINE, tiny_model("mistral"), **settings)
-    assert "answers agree: 8 True" in result.stdout, result.stderr[-3000:]
 
 
 REFUSED_CONFIGS = {

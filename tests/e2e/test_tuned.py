@@ -30,8 +30,7 @@ def assert_parity_through(engine, model, family, tiling):
         assert launched == {family: [list(options.values())]}
 
 
-@pytest.mark.parametrize(("name", "family"), [("deepseek_v3", "dense"), ("glm_moe_dsa", "sparse")])
-def test_the_tuned_tilings_serve(start_engine, tiny_model, tmp_path, name, family):
+def assert_tuned_tilings_serve(start_engine, tiny_model, tmp_path, name, family):
     path = tune_files.write(tmp_path)
     workload = Workload(family, "plain", 16)
     tuned = tune_files.last_candidates()[workload]
@@ -40,3 +39,8 @@ def test_the_tuned_tilings_serve(start_engine, tiny_model, tmp_path, name, famil
         assert f"tuned tilings from {path}" in engine.log
         assert "failed its start-up check" not in engine.log
         assert_parity_through(engine, tiny_model(name), family, tuned)
+
+
+def test_the_tuned_tilings_serve_dense_mla(start_engine, tiny_model, tmp_path):
+    """nightly/test_tuned.py has sparse MLA."""
+    assert_tuned_tilings_serve(start_engine, tiny_model, tmp_path, "deepseek_v3", "dense")

@@ -234,3 +234,9 @@ def test_a_stage_that_starts_on_a_shared_sparse_choice(start_npu_engine, tiny_mo
     with start_npu_engine(model, *FLAGS, "-pp", 2, devices=2, **settings) as engine:
         gap = checks.mean_gap(engine, parity.load_reference(model))
     assert gap <= checks.SWAPPED_TOKENS_TOLERANCE
+
+
+def test_sparse_mla_with_layers_that_share_an_indexer(start_npu_engine, npu, tiny_model):
+    model = tiny_model(**checks.GLM_SPARSE)
+    with start_npu_engine(model, *FLAGS) as engine:
+        checks.assert_sparse_parity(engine, npu, model, checks.SPARSE_OPERATORS)

@@ -44,6 +44,38 @@ def test_a_replica_over_two_hosts(
         layouts.assert_a_fault_ends_everything(engine, hosts, hosts[victim].workers()[-1].kill)
 
 
+def test_two_hosts_and_a_killed_rank(start_engine, start_node, tiny_model, hosts):
+    head, other = hosts
+    model = tiny_model("deepseek_v3")
+    flags = (*FLAGS, "-tp", 2, "-dcp", 2, "-ep")
+    start_node(model, *flags, *across_nodes(head, 1), host=other)
+    with start_engine(model, *flags, *across_nodes(head, 0), host=head) as engine:
+        assert "spans nodes" in engine.log
+        assert "hwplugin uses the a2a DCP merge" in engine.log
+        assert [len(host.workers()) for host in hosts] == [1, 1]
+        stores = {address for address, port in head.listeners() if port == layouts.MASTER_PORT}
+        assert stores == {head.address}
+        layouts.assert_parity(engine, model)
+        layouts.assert_matmuls_get_the_merged_heads_apart(engine)
+        layouts.assert_a_fault_ends_everything(engine, hosts, other.workers()[0].kill)
+
+
+def test_nodes_that_disagree_say_on_what(start_node, tiny_model, hosts):
+    head, other = hosts
+    model = tiny_model("deepseek_v3")
+    nodes = [
+        start_node(model, *FLAGS, "-tp", 2, *across_nodes(head, 0), host=head),
+        start_node(
+            model, *FLAGS, "-pp", 2, *across_nodes(head, 1), host=other, HWPLUGIN_DCP_MERGE="a2a"
+        ),
+    ]
+    assert wait_until(lambda: all(node.process.poll() for node in nodes), 180)
+    for node in nodes:
+        assert "HWPLUGIN_DCP_MERGE is auto on rank 0 but a2a on rank 1" in node.log
+        assert "--tensor-parallel-size is 2 on rank 0 but 1 on rank 1" in node.log
+        assert "Loading weights" not in node.log
+
+
 def test_data_parallel_experts_over_two_hosts(start_engine, start_node, tiny_model, hosts):
     head, other = hosts
     model = tiny_model("deepseek_v3")

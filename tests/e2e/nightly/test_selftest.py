@@ -32,6 +32,8 @@ def decode(query, rows, tiles, scale, *rest, sound=paged_attention.paged_mla_dec
 distributed.all_reduce, distributed.broadcast = all_reduce, broadcast
 paged_attention.paged_mla_decode = decode
 """
+NPU_FAULTS = "npu_rms_norm=wrong,npu_add_rms_norm=crash,npu_rotary_mul=hang"
+OPERATORS = ("npu_rms_norm", "npu_add_rms_norm", "npu_swiglu", "npu_rotary_mul")
 HANGING_COLLECTIVES = """
 import time
 import torch.distributed as distributed
@@ -125,3 +127,17 @@ def test_a_dead_link_does_not_hang_every_collective(tmp_path):
     found = selftest.items(*flags, only=only, HWPLUGIN_BACKEND="host", PYTHONPATH=tmp_path)
     assert selftest.having("failed", found) == {"all_reduce", "broadcast"}
     assert "2 collectives have hung" in found["dcp_merge:a2a"]["detail"]
+
+
+def test_a_wrong_result_a_crash_and_a_hang_are_named_and_hide_nothing(emulated_npu):
+    found = selftest.items(
+        "--timeout=8",
+        only=[*OPERATORS, "npu_moe_gating_top_k", "all_reduce"],
+        NPU_EMULATOR_FAULTS=NPU_FAULTS,
+        **emulated_npu.settings(),
+    )
+    assert selftest.having("ok", found) == {"npu_swiglu", "npu_moe_gating_top_k"}
+    assert selftest.having("skipped", found) == {"all_reduce"}
+    assert found["npu_rms_norm"]["error"] == pytest.approx(0.05, rel=0.1)
+    assert found["npu_add_rms_norm"]["detail"] == "It was ended by SIGKILL: no output."
+    assert "no answer in 8 seconds" in found["npu_rotary_mul"]["detail"]

@@ -1,15 +1,19 @@
-"""What the engine does when it cannot trust a tune file, or the sparse kernels."""
+"""Tuned sparse MLA, and what the engine does when it cannot trust a tune file or a kernel."""
 
 import pytest
 
 from hwplugin.errors import HwpluginError
 from hwplugin.kernels.mla.tiling import INTERPRETER, Workload, default_tiling
 from tests import tune_files
-from tests.e2e.test_tuned import assert_parity_through, serve_with
+from tests.e2e.test_tuned import assert_parity_through, assert_tuned_tilings_serve, serve_with
 
 pytestmark = pytest.mark.host_only
 
 BUILT_IN = default_tiling(INTERPRETER, Workload("dense", "plain", 4))
+
+
+def test_the_tuned_tilings_serve_sparse_mla(start_engine, tiny_model, tmp_path):
+    assert_tuned_tilings_serve(start_engine, tiny_model, tmp_path, "glm_moe_dsa", "sparse")
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def usage_of(case: Case) -> Usage:
         has_eplb=case.layout.eplb,
         eplb_communicator=options.eplb_communicator,
         all2all_backend=_all_to_all(options.all2all_backend),
-        has_micro_batches=options.enable_dbo or options.ubatch_size > 1,
+        has_micro_batches=options.has_micro_batches,
     )
 
 

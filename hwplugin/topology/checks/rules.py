@@ -24,6 +24,7 @@ NEEDS_HWPLUGIN = "needs_hwplugin"
 CUDA_BLOCK_MULTIPLE = 16
 _CHECKED_WHEN_BUILT = ("heads", "kv_heads", "mamba")
 _FORMATS_WITHOUT_EPLB = (Format.INT, Format.W4A8, Format.DYNAMIC_W8A8, Format.MXFP4)
+_OVERLAPPING_TRANSPORTS = ("deepep_low_latency", "deepep_high_throughput", "nixl_ep", "mooncake_ep")
 
 
 def check_layout(case: Case) -> list[Problem]:
@@ -31,7 +32,15 @@ def check_layout(case: Case) -> list[Problem]:
     found = list(_tensor_parallel(case))
     # Shards have no shape to speak of until TP divides the model.
     found = found or list(quantised_shards(case))
-    for rule in (_experts, _pipeline, _context_parallel, _sparse_attention, _cache_type, _context):
+    for rule in (
+        _experts,
+        _micro_batches,
+        _pipeline,
+        _context_parallel,
+        _sparse_attention,
+        _cache_type,
+        _context,
+    ):
         found += rule(case)
     return list(dict.fromkeys(found))
 
@@ -106,6 +115,20 @@ def _experts(case: Case) -> Iterator[Problem]:
             f"EPLB needs {ranks} to divide the {experts.count} + {layout.redundant_experts} "
             f"experts ({_remainder(total, layout.expert_ranks)}). "
             f"{-experts.count % layout.expert_ranks} redundant experts would do.",
+        )
+
+
+def _micro_batches(case: Case) -> Iterator[Problem]:
+    """Other backends lack the feature altogether, and the capability table says so."""
+    if not case.options.has_micro_batches or not case.hardware.has_vllms_kernels:
+        return
+    layout = case.layout
+    overlaps_all_reduces = layout.tp > 1 and layout.dp == 1 and not layout.ep
+    if not overlaps_all_reduces and case.options.all2all_backend not in _OVERLAPPING_TRANSPORTS:
+        yield Problem(
+            "micro_batches",
+            "Micro-batches need TP without DP or EP, or else an --all2all-backend among "
+            f"{', '.join(_OVERLAPPING_TRANSPORTS)}.",
         )
 
 

@@ -109,6 +109,10 @@ class Options:
     def has_drafts(self) -> bool:
         return "mtp" in self.speculative_config
 
+    @property
+    def has_micro_batches(self) -> bool:
+        return self.enable_dbo or self.ubatch_size > 1
+
     def doubts(self) -> list[str]:
         """What the figures leave out."""
         doubts = []

@@ -13,8 +13,9 @@ from hwplugin.cli import build_app
 from hwplugin.errors import BadInputError
 from hwplugin.hardware.catalogue import record_of
 from hwplugin.topology import support
+from tests import stub_driver
 from tests.e2e.targets import TARGETS
-from tests.environment import REPOSITORY, child_environment
+from tests.environment import HAS_NVIDIA_GPU, REPOSITORY, child_environment
 from tests.ut.topology import configs
 from tests.ut.topology.configs import MLA, MOE, quantised
 
@@ -143,18 +144,23 @@ def models(tmp_path_factory):
     }
 
 
-@pytest.fixture(scope="module", params=DEVICES)
-def engine_errors(request, models, tmp_path_factory):
-    """The target's name, and for each line its engine's error or None."""
-    report = tmp_path_factory.mktemp("report") / "errors.json"
+def front_end_errors(models, folder, settings):
+    """For each line, its engine's error or None."""
+    report = folder / "errors.json"
     cases = {
         name: ([models[name], *shlex.split(f"{line.layout} {line.flags}")], line.settings)
         for name, line in LINES.items()
     }
     command = [sys.executable, "-m", "tests.e2e.front_end", report, json.dumps(cases)]
-    environment = child_environment(**TARGETS[request.param].settings())
+    environment = child_environment(**settings)
     subprocess.run(command, cwd=REPOSITORY, env=environment, stdout=subprocess.DEVNULL, check=True)
-    return request.param, json.loads(report.read_text())
+    return json.loads(report.read_text())
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def engine_errors(request, models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    return request.param, front_end_errors(models, folder, TARGETS[request.param].settings())
 
 
 def planners_refusals(line, model, device):
@@ -187,3 +193,20 @@ def test_the_planner_and_the_engine_agree(engine_errors, models, name):
     assert refusal in (errors[name] or "")
     # The planner lays out no prefill context parallelism on any device, and says so.
     assert planned == ["A plan cannot pass -pcp on to `vllm serve`." if name == "pcp" else refusal]
+
+
+@pytest.mark.skipif(HAS_NVIDIA_GPU, reason="the stub would meet a real driver")
+def test_they_agree_on_a_simulated_nvidia_card(models, tmp_path):
+    """Most refusals there are vLLM's own, so the words differ."""
+    settings = {
+        "LD_LIBRARY_PATH": stub_driver.build(tmp_path),
+        "STUB_CAPABILITY": "90",
+        "STUB_GPU_COUNT": "4",
+        "CUDA_VISIBLE_DEVICES": "0,1,2,3",
+    }
+    errors = front_end_errors(models, tmp_path, settings)
+    by_engine = {name for name, error in errors.items() if error}
+    by_planner = {name for name in LINES if planners_refusals(LINES[name], models[name], "h200")}
+    assert by_engine == {"modelslim", "micro-batches"}
+    # A worker refuses float32 when it finds no MLA kernel, and no plan can hold -pcp.
+    assert by_planner == by_engine | {"float32", "pcp"}

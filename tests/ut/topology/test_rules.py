@@ -151,3 +151,16 @@ def test_ascend_takes_w8a8_and_a_context_that_grows_with_dcp():
 
 def test_a_context_beyond_the_model():
     assert rules(verdict(DENSE, flags="--max-model-len 64k").problems) == {"context"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "layout", "broken"),
+    [
+        ("--ubatch-size 2", {}, {"micro_batches"}),
+        ("--enable-dbo", {"tp": 2, "ep": True}, {"micro_batches"}),
+        ("--enable-dbo", {"tp": 2}, set()),
+        ("--enable-dbo --all2all-backend deepep_low_latency", {"dp": 2, "ep": True}, set()),
+    ],
+)
+def test_micro_batches_need_communication_that_they_can_overlap(flags, layout, broken):
+    assert rules(verdict(MOE, flags=flags, **layout).problems) == broken

@@ -12,6 +12,9 @@ _LOCAL_ONLY = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+# Triton's interpreter multiplies small tiles in numpy. On a busy machine its threads wait for each
+# other far longer than they compute.
+_ONE_NUMPY_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
 # vLLM keeps the real Triton without a driver only if CUDA_VISIBLE_DEVICES is set and empty.
 _INTERPRETED_TRITON = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 _WITHOUT_A_GPU = {} if HAS_NVIDIA_GPU else _INTERPRETED_TRITON
@@ -28,10 +31,10 @@ _AS_LAUNCHED = MappingProxyType(
 
 def prepare_test_process():
     """Run before Triton or vLLM is imported: both read these variables once."""
-    os.environ.update(_LOCAL_ONLY)
+    os.environ.update(_LOCAL_ONLY | _ONE_NUMPY_THREAD)
     os.environ.update(_WITHOUT_A_GPU)
 
 
 def child_environment(**settings):
     """What a user's shell would pass to a new process, with nothing of the interpreter set-up."""
-    return {**_AS_LAUNCHED, **_LOCAL_ONLY, **settings}
+    return {**_AS_LAUNCHED, **_LOCAL_ONLY, **_ONE_NUMPY_THREAD, **settings}

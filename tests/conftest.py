@@ -7,7 +7,10 @@ from tests.e2e.targets import TARGETS
 
 environment.prepare_test_process()
 pytest.register_assert_rewrite(
-    *(f"tests.e2e.{name}" for name in ("card_checks", "layouts", "npu_checks", "parity"))
+    *(
+        f"tests.e2e.{name}"
+        for name in ("card_checks", "layouts", "npu_checks", "parity", "quantised.checks")
+    )
 )
 
 

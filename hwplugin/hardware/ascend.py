@@ -37,6 +37,7 @@ A2 = Chip(
                 Ability.MLA,
                 Ability.SPARSE_MLA,
                 Ability.W8A8,
+                Ability.MODELSLIM,
                 Ability.SAMPLING,
                 Ability.DRAFTS,
                 Ability.GRAPHS,

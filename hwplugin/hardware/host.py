@@ -19,6 +19,7 @@ CPU = Chip(
                 Ability.MLA,
                 Ability.SPARSE_MLA,
                 Ability.FLOAT32,
+                Ability.MODELSLIM,
                 Ability.QUANTISED_MLA_CACHE,
                 Ability.SAMPLING,
                 Ability.DRAFTS,
@@ -56,5 +57,6 @@ RECORD = BackendRecord(
     patches="hwplugin.backends.host.patches",
     selftest_items="hwplugin.diagnostics.selftest.kernels:ON_HOST",
     runs_triton=True,
+    decodes_weights=True,
     serving_rival="transformers",
 )

@@ -123,6 +123,7 @@ class BackendRecord:
 
     has_vllms_kernels: bool = False  # or else it is built on the portable layer
     runs_triton: bool = False  # compiled or interpreted
+    decodes_weights: bool = False  # so a quantised checkpoint takes the memory of floats
     has_fp8_caches: bool = True
     has_cache_groups: bool = True  # so a sliding window's old blocks are freed
     sparse_dcp_warning: str | None = None

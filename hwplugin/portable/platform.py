@@ -7,7 +7,11 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from hwplugin.common.platform import PluginPlatform
 
 if TYPE_CHECKING:
+    from torch.nn import Module
     from vllm.config import VllmConfig
+    from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+
+    from hwplugin.portable.quantised.integers import Form
 
 
 class PortablePlatform(PluginPlatform, Platform):
@@ -33,6 +37,10 @@ class PortablePlatform(PluginPlatform, Platform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
+        from hwplugin.portable.quantised.modelslim_config import adopt_checkpoint
+
+        if vllm_config.model_config is not None:
+            adopt_checkpoint(vllm_config)
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         vllm_config.kernel_config.enable_jit_warmup = False  # it compiles vLLM's Triton kernels
@@ -46,6 +54,11 @@ class PortablePlatform(PluginPlatform, Platform):
         if vllm_config.model_config is not None:
             refuse_unsupported_config(vllm_config, cls.hwplugin_backend)
             _name_layers_that_share_an_indexer(vllm_config.model_config.hf_text_config)
+
+    @classmethod
+    def get_integer_method(cls, layer: "Module", form: "Form") -> "QuantizeMethodBase | None":
+        """What computes the layer on integer weights. With None, they are decoded as they load."""
+        return None
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

@@ -9,6 +9,8 @@ from vllm.utils.math_utils import next_power_of_2
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
+from hwplugin.portable.quantised import modelslim_loader
+
 
 def placeholder_next_power_of_2(placeholder: Any, number: int) -> int:
     return next_power_of_2(number)
@@ -33,3 +35,8 @@ class PortableWorker(Worker):
             current_platform.dist_backend,
         )
         set_random_seed(self.model_config.seed)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        if self.load_config.load_format == modelslim_loader.LOAD_FORMAT:
+            modelslim_loader.register()  # no earlier, since vLLM logs it
+        super().load_model(load_dummy_weights=load_dummy_weights)

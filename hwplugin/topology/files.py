@@ -14,20 +14,20 @@ MAX_NESTING = 32
 Record = TypeVar("Record", bound=BaseModel)
 
 
-def read_bytes(path: Path, kind: str) -> bytes:
+def read_bytes(path: Path, kind: str, most_mib: int = MAX_FILE_MIB) -> bytes:
     """`kind` says what the file should be, such as "a saved plan"."""
-    limit = MAX_FILE_MIB << 20
+    limit = most_mib << 20
     try:
         with path.open("rb") as file:
             content = file.read(limit + 1)
     except OSError as error:
         raise BadInputError(f"Cannot read {path}: {error.strerror}.", f"Name {kind}.") from None
     if len(content) > limit:
-        raise BadInputError(f"{path} is larger than {MAX_FILE_MIB} MiB.", f"Name {kind}.")
+        raise BadInputError(f"{path} is larger than {most_mib} MiB.", f"Name {kind}.")
     return content
 
 
-def read_json(path: Path, kind: str) -> dict[str, Any]:
+def read_json(path: Path, kind: str, most_mib: int = MAX_FILE_MIB) -> dict[str, Any]:
     """The file's object. A key whose value is null is left out, as if it had not been written."""
     remedy = f"Name {kind}, and check that it was copied whole."
     too_deep = BadInputError(f"{path} nests more than {MAX_NESTING} levels deep.", remedy)
@@ -41,7 +41,7 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
         return {key: value for key, value in found.items() if value is not None}
 
     try:
-        content = json.loads(read_bytes(path, kind), object_pairs_hook=without_nulls)
+        content = json.loads(read_bytes(path, kind, most_mib), object_pairs_hook=without_nulls)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

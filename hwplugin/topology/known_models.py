@@ -44,6 +44,10 @@ def known_models() -> list[KnownModel]:
             "",
             replace(sparse, weights=Weights.DYNAMIC_W8A8),
         ),
+        "DeepSeek-V3, V3.2 and GLM-5 in ModelSlim W8A8 or W4A8": (
+            "",
+            replace(sparse, weights=Weights.MODELSLIM),
+        ),
         "DeepSeek-V4": (
             "deepseek-ai/DeepSeek-V4-Flash",
             quantised(replace(sparse, has_our_indexer=False)),
@@ -58,6 +62,7 @@ def known_models() -> list[KnownModel]:
         "Mixtral": ("mistralai/Mixtral-8x7B-v0.1", dense),
         "Qwen3, dense and MoE, in bf16": ("Qwen/Qwen3-235B-A22B", dense),
         "Qwen3 in FP8": ("Qwen/Qwen3-235B-A22B-FP8", quantised(dense)),
+        "Qwen3 in ModelSlim W8A8 or W4A8": ("", replace(dense, weights=Weights.MODELSLIM)),
         "Qwen3.5 and Qwen3-Next": ("Qwen/Qwen3.5-397B-A17B", hybrid),
         "Qwen3-Embedding": ("", replace(dense, is_pooling=True)),
     }

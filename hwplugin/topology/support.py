@@ -27,7 +27,6 @@ ENGINE, EMULATED, COMPILED, STOCK, UNTESTED, REFUSED, ABSENT = Level
 USE_CUDA = "Serve it on the CUDA backend."
 _OTHER_DEVICE = "Serve it on another kind of device."
 _NO_CACHE_TYPE = "Remove --kv-cache-dtype."
-_PLAIN_OR_W8A8 = "Use the model's bf16 checkpoint, or on Ascend a compressed-tensors W8A8 int8 one."
 
 __getattr__ = moved.old_names(__name__)
 
@@ -166,13 +165,13 @@ MODELSLIM = _feature(
     Ability.MODELSLIM,
     "ModelSlim checkpoints",
     lambda usage: usage.weights is Weights.MODELSLIM,
-    _PLAIN_OR_W8A8,
+    "Serve it on Ascend, or use another of the model's checkpoints.",
 )
 OTHER_QUANTISATION = _feature(
     Ability.OTHER_QUANTISATION,
     "FP8, AWQ, GPTQ or other quantised checkpoints",
     lambda usage: usage.weights is Weights.OTHER,
-    _PLAIN_OR_W8A8,
+    "Use the model's bf16 or ModelSlim checkpoint, or on Ascend a compressed-tensors W8A8 one.",
 )
 QUANTISED_MLA_CACHE = _feature(
     Ability.QUANTISED_MLA_CACHE,

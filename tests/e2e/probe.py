@@ -17,13 +17,14 @@ from hwplugin.patch.catalogue import WORKER_PATCHES
 from tests.e2e.dcp_probe import DcpProbe
 from tests.e2e.kernel_probe import KernelProbe
 from tests.e2e.npu_probe import NpuProbe
+from tests.e2e.quantised.probe import QuantisedProbe
 
 SCALE_FAULT = 0.8
 HOLES = 4096
 HOLE_BYTES = 32 << 10
 
 
-class Probe(DcpProbe, KernelProbe, NpuProbe):
+class Probe(DcpProbe, KernelProbe, NpuProbe, QuantisedProbe):
     def _attention_layers(self):
         layers = self.vllm_config.compilation_config.static_forward_context.values()
         return [layer for layer in layers if hasattr(layer, "attn_backend")]

@@ -44,10 +44,10 @@ def test_what_ascend_cannot_do_is_refused_before_an_engine_starts(tiny_model, np
         assert feature in verdict
 
 
-def test_a_modelslim_checkpoint_is_refused(tiny_model, npu, tmp_path):
+def test_a_modelslim_checkpoint_of_another_type_is_refused_by_name(tiny_model, npu, tmp_path):
     model = shutil.copytree(tiny_model("deepseek_v3"), tmp_path / "model")
-    (model / "quant_model_description.json").write_text("{}")
+    (model / "quant_model_description.json").write_text('{"lm_head.weight": "W4A4_MXFP4"}')
     # As on a real host, `import torch` loads torch_npu here.
     settings = {**npu.settings(), "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
     result = run(sys.executable, "-c", CONFIGURE, model, "[{}]", **settings)
-    assert "ModelSlim" in result.stdout, result.stderr
+    assert "lm_head.weight has the type W4A4_MXFP4" in result.stdout, result.stderr

@@ -104,6 +104,7 @@ _CONFIGS = {
         "attention_chunk_size": 32,
     },
     "mistral": {**_GROUPED_QUERIES, "sliding_window": 24},
+    "qwen3": _GROUPED_QUERIES,
     "qwen3_moe": {
         **_GROUPED_QUERIES,
         "num_experts": 8,
@@ -122,8 +123,12 @@ _CONFIGS = {
 }
 
 
+def settings_of(name):
+    return _COMMON | _CONFIGS[name]
+
+
 def build(name, root, **changes):
     folder = root / (f"{name}-{zlib.crc32(repr(changes).encode()):x}" if changes else name)
     if not folder.exists():
-        save_random_model(folder, name, _COMMON | _CONFIGS[name] | changes)
+        save_random_model(folder, name, settings_of(name) | changes)
     return folder

@@ -15,7 +15,10 @@ from hwplugin.topology.support import USE_CUDA
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
     from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    from hwplugin.portable.quantised.integers import Form
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -140,6 +143,14 @@ class AscendPlatform(PortablePlatform):
         if attn_selector_config.use_mla:
             return choose_mla_backend(attn_selector_config)
         return require(ASCEND_ATTENTION, attn_selector_config, "this is an NPU", USE_CUDA)
+
+    @classmethod
+    def get_integer_method(
+        cls, layer: torch.nn.Module, form: "Form"
+    ) -> "QuantizeMethodBase | None":
+        from hwplugin.backends.ascend.fused.integers import method_for
+
+        return method_for(layer, form)
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:

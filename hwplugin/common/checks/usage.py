@@ -9,6 +9,7 @@ import torch
 from hwplugin.common.attn.selection import has_our_indexer
 from hwplugin.errors import UnsupportedError
 from hwplugin.hardware.catalogue import record_of
+from hwplugin.patch.platform import MODELSLIM
 from hwplugin.topology import support
 from hwplugin.topology.checks import merges
 from hwplugin.topology.machines.smi import installed_chip
@@ -97,7 +98,7 @@ def _needs_a_modelslim_loader(config: "VllmConfig") -> bool:
 
 def _weights(config: "VllmConfig") -> Weights:
     model = config.model_config
-    if _needs_a_modelslim_loader(config):
+    if model.quantization == MODELSLIM.name or _needs_a_modelslim_loader(config):
         return Weights.MODELSLIM
     if not model.quantization:
         return Weights.PLAIN

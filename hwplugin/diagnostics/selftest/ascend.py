@@ -26,6 +26,7 @@ EXPERTS, GROUPS, TOP_GROUPS, TOP_K = 256, 8, 4, 8
 # Enough to spoil a result. An operator may weight an unused slot by 0, which NaN would survive.
 UNUSED_SLOT = 8.0
 INT8_PEAK = 127
+INT4_PEAK = 7
 
 
 def _npu(name: str, *arguments: Any) -> Any:
@@ -230,6 +231,34 @@ def _int8_experts(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
     yield gaps.relative("output", actual, expected, dtype)
 
 
+def _weight_only_problem(
+    dtype: torch.dtype, peak: int, *shape: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Integers, their scales and offsets, and the floats that they stand for."""
+    weight = torch.randint(-peak - 1, peak + 1, (*shape, HIDDEN), dtype=torch.int8)
+    scale = ((torch.rand(shape) + 1) / (peak * HEAD_DIM)).to(dtype)
+    offset = torch.randint(-peak, peak, shape).to(dtype)
+    return weight, scale, offset, (weight + offset.float()[..., None]) * scale.float()[..., None]
+
+
+def _weight_only_linear(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
+    x = normal(dtype, TOKENS, HIDDEN)
+    *parts, floats = _weight_only_problem(dtype, INT8_PEAK, problems.EXPERT_WIDTH)
+    yield gaps.relative(
+        "output", _npu("weight_only_linear", x, *parts), x.float() @ floats.T, dtype
+    )
+
+
+def _weight_only_experts(peak: int, device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
+    x, counts = normal(dtype, TOKENS, HIDDEN), torch.tensor(problems.EXPERT_ROWS)
+    shape = (len(counts), problems.EXPERT_WIDTH)
+    weight, scale, offset, floats = _weight_only_problem(dtype, peak, *shape)
+    if peak == INT4_PEAK:
+        weight = _npu("int4_words", weight[:, 1::2] << 4 | weight[:, ::2] & 0xF)
+    actual = _npu("weight_only_grouped_linear", x, weight, scale, offset, counts)
+    yield gaps.relative("output", actual, problems.by_expert(x, floats), dtype)
+
+
 CHECKS: Mapping[str, Check] = MappingProxyType(
     {
         "npu_rms_norm": _norm,
@@ -253,6 +282,9 @@ CHECKS: Mapping[str, Check] = MappingProxyType(
         "npu_moe_token_unpermute": _unpermute,
         "npu_dynamic_quant+npu_quant_matmul": _int8_linear,
         "npu_dynamic_quant+npu_grouped_matmul": _int8_experts,
+        "npu_weight_quant_batchmatmul": _weight_only_linear,
+        "npu_grouped_matmul:int8-weights": partial(_weight_only_experts, INT8_PEAK),
+        "npu_grouped_matmul:int4-weights": partial(_weight_only_experts, INT4_PEAK),
         # What serves the shapes that the operators do not take.
         "torch_gqa": partial(kernels.gqa, paged_attention.attend_many_queries),
         **kernels.TORCH_MLA,

@@ -1,8 +1,10 @@
 """What every vLLM process needs: the front end, the engine core and the workers."""
 
+import pkgutil
+
 from hwplugin import envs, moved
 from hwplugin.detect import SUPPORTED_VLLM
-from hwplugin.hardware.catalogue import WITH_TRITON
+from hwplugin.hardware.catalogue import PORTABLE, WITH_TRITON
 from hwplugin.hardware.records import Backend
 from hwplugin.patch.platform import distributed, requests
 from hwplugin.patch.registry import Registration, apply_patches
@@ -39,6 +41,10 @@ SHARED_ATTENTION_BACKENDS = (
     TORCH_SPARSE_MLA,
     TORCH_ATTENTION,
 )
+# By the name that vllm-ascend's command lines give to --quantization.
+MODELSLIM = Registration(
+    "ascend", "hwplugin.portable.quantised.modelslim_config.ModelSlimConfig", PORTABLE
+)
 
 PATCHES = (*distributed.STORE_PATCHES, distributed.RAY_SETTINGS, requests.DEAD_ENDS)
 RAY_PATCHES = (distributed.RAY_STORE,)
@@ -58,10 +64,19 @@ def activate(backend: Backend) -> None:
     for attention in ATTENTION_BACKENDS:
         if backend in attention.backends and attention.name not in AttentionBackendEnum.__members__:
             register_backend(attention.name, attention.path)
+    if backend in MODELSLIM.backends:
+        _register_quantisation(MODELSLIM)
     # vLLM hashes the value of every variable in this table into its compile-cache key.
     for variable in envs.own_variables():
         if variable.changes_compiled_code:
             vllm.envs.environment_variables[variable.name] = variable.get
+
+
+def _register_quantisation(ours: Registration) -> None:
+    from vllm.model_executor.layers import quantization
+
+    if ours.name not in quantization.QUANTIZATION_METHODS:
+        quantization.register_quantization_config(ours.name)(pkgutil.resolve_name(ours.path))
 
 
 def stand_aside() -> None:

@@ -3,6 +3,7 @@
 from hwplugin.topology import support
 from hwplugin.topology.case import Case, Problem
 from hwplugin.topology.checks import merges
+from hwplugin.topology.models import modelslim
 from hwplugin.topology.models.quantisation import Format
 from hwplugin.topology.serving.options import (
     DEFAULT_DRAFT_SAMPLING,
@@ -16,10 +17,13 @@ _DEFAULT_ALL_TO_ALL_NAMES = ("auto", "naive", "pplx")
 
 
 def check_backend(case: Case) -> list[Problem]:
-    return [
+    problems = [
         Problem("backend", f"{feature.refusal(case.backend)} {feature.remedy}")
         for feature in support.refused(usage_of(case), case.chip)
     ]
+    if case.model.objection and not support.MODELSLIM.is_refused_by(case.chip):
+        problems.append(Problem("backend", f"{case.model.objection} {modelslim.REMEDY}"))
+    return problems
 
 
 def check_merge(case: Case, ranks_on_a_node: int) -> list[Problem]:
@@ -79,7 +83,7 @@ def _weights(case: Case) -> Weights:
     model = case.model
     if not model.quantisation:
         return Weights.PLAIN
-    if model.quantisation == "modelslim":
+    if model.quantisation == modelslim.METHOD:
         return Weights.PLAIN if case.options.load_format == DUMMY_WEIGHTS else Weights.MODELSLIM
     parts = (part for kind in model.kinds for part in (*kind.matrices, kind.experts) if part)
     formats = {part.scheme.format for part in parts if part.scheme}

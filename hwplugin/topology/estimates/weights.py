@@ -36,7 +36,9 @@ def layer_weights(case: Case, layer: Layer) -> LayerWeights:
 
 
 def _bytes(case: Case, scheme: Scheme | None, outputs: int, inputs: int) -> int:
-    return scheme.size(outputs, inputs) if scheme else outputs * inputs * case.dtype_bytes
+    if scheme and not case.hardware.decodes_weights:
+        return scheme.size(outputs, inputs)
+    return outputs * inputs * case.dtype_bytes
 
 
 def _experts(case: Case, experts: Experts | None) -> tuple[int, int]:

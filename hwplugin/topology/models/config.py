@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from hwplugin.errors import BadInputError
 from hwplugin.topology.files import read_bytes, read_json
+from hwplugin.topology.models import modelslim
 from hwplugin.topology.serving.options import Options
 
 CONFIG_FILE = "config.json"
 MODELOPT_FILE = "hf_quant_config.json"
-MODELSLIM_FILE = "quant_model_description.json"
+MODELSLIM_FILE = modelslim.DESCRIPTION_FILE
 MODULES_FILE = "modules.json"  # of sentence-transformers
 HAS_POOLING_MODULE = "hwplugin_has_pooling_module"  # a key that we add to the config
 TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
@@ -87,8 +88,13 @@ class ModelFiles:
         modelopt = self.config_path.with_name(MODELOPT_FILE)
         if "quantization_config" not in config and modelopt.is_file():
             config["quantization_config"] = read_json(modelopt, f"a ModelOpt {MODELOPT_FILE}")
-        if self.config_path.with_name(MODELSLIM_FILE).is_file():
-            config["quantization_config"] = {"quant_method": "modelslim"}
+        if (path := self.config_path.with_name(MODELSLIM_FILE)).is_file():
+            description = modelslim.Description.read(path)
+            config["quantization_config"] = {
+                "quant_method": modelslim.METHOD,
+                "layers": description.quantised_layers(),
+                "objection": description.objection(),
+            }
         modules = self.config_path.with_name(MODULES_FILE)
         if modules.is_file():
             content = read_bytes(modules, f"a sentence-transformers {MODULES_FILE}")
@@ -139,11 +145,11 @@ def _download(hub_id: str, revision: str | None) -> Path:
             f"{hub_id} is no folder here, and the hub did not give its {CONFIG_FILE}: {reason}",
             "Check the name, set HF_TOKEN for a gated model, or name a local copy.",
         ) from None
-    for name in (MODELOPT_FILE, MODULES_FILE):
+    for name in (MODELOPT_FILE, MODELSLIM_FILE, MODULES_FILE):
         try:
             fetch(name)
         except errors.EntryNotFoundError:
-            continue  # most models have neither
+            continue  # most models have none of them
         except Exception as error:
             raise BadInputError(
                 f"The hub did not say whether {hub_id} has a {name}: {type(error).__name__}.",

@@ -131,6 +131,7 @@ class Model:
     is_pooling: bool = False  # unless --runner says otherwise
     is_encoder_decoder: bool = False
     drafts_share_an_index: bool = False  # so vLLM runs only the first MTP module
+    objection: str = ""  # why no backend can load its weights
 
     @property
     def experts(self) -> Experts | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from hwplugin.topology.models import modelslim
 from hwplugin.topology.models.config import Section, wrong_value
 
 
@@ -93,6 +94,7 @@ class Quantisation:
     schemes: tuple[tuple[Patterns, Scheme], ...]  # empty for a method that we do not know
     ignored: Patterns
     has_fp8_cache: bool
+    objection: str = ""  # why no backend can load it
 
     def scheme(self, spellings: Sequence[str]) -> Scheme | None:
         """`spellings` are the names that a checkpoint may have for one module."""
@@ -118,6 +120,7 @@ def read_quantisation(settings: Section, has_fp4_experts: bool) -> Quantisation:
         "auto-round": _grouped_integers,
         "modelopt": _modelopt,
         "compressed-tensors": _compressed_tensors,
+        modelslim.METHOD: _modelslim,
     }
     targets = readers[method](settings) if method in readers else []
     if has_fp4_experts and method != "modelopt" and targets:
@@ -135,7 +138,8 @@ def read_quantisation(settings: Section, has_fp4_experts: bool) -> Quantisation:
         else method == "modelopt" and _declares_fp8_cache(settings)
     )
     schemes = tuple((Patterns(names), scheme) for names, scheme in targets)
-    return Quantisation(method, schemes, Patterns(ignored), has_fp8_cache)
+    objection = settings.get("", "objection") if method == modelslim.METHOD else ""
+    return Quantisation(method, schemes, Patterns(ignored), has_fp8_cache, objection)
 
 
 def _declares_fp8_cache(settings: Section) -> bool:
@@ -175,6 +179,17 @@ def _modelopt(settings: Section) -> Targets:
         schemes = [scheme for word, scheme in _MODELOPT_SCHEMES if word in algorithm.upper()]
         found += [(targets, scheme) for scheme in schemes[:1]]
     return found
+
+
+def _modelslim(settings: Section) -> Targets:
+    """As Ascend holds them: 4-bit weights outside the experts as int8, and kv_b_proj as floats."""
+    int8, int4 = Scheme(Format.DYNAMIC_W8A8, 8), Scheme(Format.INT, 4)
+    layers: dict[Scheme, list[str]] = {}
+    for name, kind in settings.section("layers").values.items():
+        if not name.endswith("kv_b_proj"):
+            is_int4 = kind == modelslim.Kind.W4A8 and name.endswith(".experts")
+            layers.setdefault(int4 if is_int4 else int8, []).append(name)
+    return [(names, scheme) for scheme, names in layers.items()]
 
 
 def _compressed_tensors(settings: Section) -> Targets:

@@ -86,6 +86,7 @@ def read_model(config: Mapping[str, Any]) -> Model:
         is_pooling=top.get(False, HAS_POOLING_MODULE) or _is_named_as_pooling(architecture),
         is_encoder_decoder=top.get(False, "is_encoder_decoder"),
         drafts_share_an_index=text.get(False, "index_share_for_mtp_iteration"),
+        objection=quantisation.objection,
     )
 
 

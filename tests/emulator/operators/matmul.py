@@ -77,6 +77,34 @@ def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
     return lambda: (_product(x1, x2, bias, scale, pertoken_scale),)
 
 
+def _widened(weight, scale, offset):
+    """Pseudo-quantisation: (weight + antiquant_offset) * antiquant_scale (page, formula 4)."""
+    return (weight.float() + (0 if offset is None else offset.float())) * scale.float()
+
+
+@reference("npu_weight_quant_batchmatmul")
+def weight_quant_batchmatmul(x, weight, antiquant_scale, antiquant_offset):
+    require_dtype(HALVES, PARAMETERS, x=x)
+    emulated(weight.dtype != torch.int32, "int4 weights outside a grouped matmul")
+    require_dtype((torch.int8,), PARAMETERS, weight=weight)
+    require(x.dim() == weight.dim() == 2, "x and weight must have 2 axes", PARAMETERS)
+    k, n = weight.shape
+    require(x.shape[1] == k, f"K differs: {x.shape[1]} in x, {k} in weight", CONSTRAINTS)
+    require(x.numel() and weight.numel(), "no input may be empty", CONSTRAINTS)
+    require(max(k, n) < INNER_LIMIT, "K and N are at most 65535", CONSTRAINTS)
+    require_dtype((x.dtype,), PARAMETERS, scale=antiquant_scale, offset=antiquant_offset)
+    shapes = ((1,), (1, 1), (n,), (1, n))
+    require(antiquant_scale.shape in shapes, "one scale, or one for each channel", PARAMETERS)
+    require_shape(antiquant_scale.shape, CONSTRAINTS, antiquant_offset=antiquant_offset)
+    return lambda: (x.float() @ _widened(weight, antiquant_scale, antiquant_offset),)
+
+
+def unpack_int4(words):
+    """As npu_convert_weight_to_int4pack leaves them: eight to an int32, along the last axis."""
+    nibbles = words[..., None] >> torch.arange(0, 32, 4) & 15
+    return torch.where(nibbles < 8, nibbles, nibbles - 16).flatten(-2)
+
+
 def _only(tensors):
     emulated(not tensors or len(tensors) == 1, "npu_grouped_matmul with lists of several tensors")
     return tensors[0] if tensors else None
@@ -84,7 +112,6 @@ def _only(tensors):
 
 def _check_grouped_types(x, weight, bias, scale, token_scale, dtype):
     require_dtype((*FLOATS, torch.int8), TYPES, x=x)
-    emulated(x.dtype == torch.int8 or weight.dtype != torch.int8, "weight-only quantisation")
     require_dtype((x.dtype,), TYPES, weight=weight)
     if x.dtype != torch.int8:
         require(scale is None and token_scale is None, "only int8 inputs take scales", TYPES)
@@ -98,12 +125,24 @@ def _check_grouped_types(x, weight, bias, scale, token_scale, dtype):
     require_dtype((torch.int32,), TYPES, bias=bias)
 
 
+def _check_weight_only_types(x, weight, scale, offset, dtype):
+    require_dtype(HALVES, TYPES, x=x)
+    require_dtype((torch.int8, torch.int32), TYPES, weight=weight)
+    require(offset is not None, "antiquant_scale needs antiquant_offset", TYPES)
+    require_dtype((x.dtype,), TYPES, antiquant_scale=scale, antiquant_offset=offset)
+    require(dtype == x.dtype, "the output must have the type of x", TYPES)
+    emulated(scale.dim() == 2, "antiquant_scale by group")
+    emulated(weight.dtype == torch.int8 or weight.is_contiguous(), "transposed int4 weights")
+
+
 @reference("npu_grouped_matmul")
 def grouped_matmul(
     x,
     weight,
     bias,
     scale,
+    antiquant_scale,
+    antiquant_offset,
     per_token_scale,
     group_list,
     split_item,
@@ -118,9 +157,19 @@ def grouped_matmul(
     require(split_item in (2, 3), "split_item must be 2 or 3", SINGLE)
     require(group_list is not None, "group_list must be given", SINGLE)
     dtype = scalar_type(output_dtype, x.dtype)
-    _check_grouped_types(x, weight, bias, scale, token_scale, dtype)
+    antiquant_scale, antiquant_offset = map(_only, (antiquant_scale, antiquant_offset))
+    if antiquant_scale is None:
+        require(antiquant_offset is None, "antiquant_offset needs antiquant_scale", TYPES)
+        _check_grouped_types(x, weight, bias, scale, token_scale, dtype)
+    else:
+        require(scale is None and token_scale is None, "only int8 inputs take scales", TYPES)
+        emulated(bias is None, "a bias beside antiquant_scale")
+        _check_weight_only_types(x, weight, antiquant_scale, antiquant_offset, dtype)
     require(x.dim() == 2 and weight.dim() == 3, "x must have 2 axes and weight 3", SINGLE)
     groups, k, n = weight.shape
+    is_int4 = weight.dtype == torch.int32
+    n *= 8 if is_int4 else 1
+    require_shape((groups, n), PARAMETERS, scale=antiquant_scale, offset=antiquant_offset)
     require(x.shape[1] == k, f"K differs: {x.shape[1]} in x, {k} in weight", "page, Function")
     require(x.is_contiguous() or not x.T.is_contiguous(), "x must not be transposed", SINGLE)
     inner = k if weight.mT.is_contiguous() else n
@@ -145,7 +194,10 @@ def grouped_matmul(
                 rows = slice(start, end)
                 extras = ((bias, group), (scale, group), (token_scale, rows))
                 parts = (None if tensor is None else tensor[index] for tensor, index in extras)
-                result[rows] = _product(x[rows], weight[group], *parts)
+                matrix = unpack_int4(weight[group]) if is_int4 else weight[group]
+                if antiquant_scale is not None:
+                    matrix = _widened(matrix, antiquant_scale[group], antiquant_offset[group])
+                result[rows] = _product(x[rows], matrix, *parts)
         return (result,)
 
     return kernel

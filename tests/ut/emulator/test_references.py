@@ -180,3 +180,25 @@ def test_quantising_and_multiplying_in_int8():
         "npu_quant_matmul", **arguments | {"x1": quantised, "pertoken_scale": scale}, bias=bias
     )
     assert_near(found, restored @ (arguments["x2"] * arguments["scale"]) + bias)
+
+
+def test_weight_only_products_add_their_offset():
+    x, weight, scale, offset = rand(3, 32), calls.int8(32, 16), rand(16) / 64, 20 * rand(16)
+    expected = x.double() @ ((weight + offset.double()) * scale.double())
+    assert_near(call("npu_weight_quant_batchmatmul", x, weight, scale, offset), expected)
+    arguments = {"antiquant_scale": [scale[None]], "antiquant_offset": [offset[None]]}
+    arguments |= {"group_list": torch.tensor([3]), "split_item": 2, "group_type": 0}
+    (found,) = call("npu_grouped_matmul", x=[x], weight=[weight[None]], **arguments)
+    assert_near(found, expected)
+
+
+def test_int4_is_laid_out_as_torch_npu_packs_it():
+    """torch_npu packs on the CPU, so this is its real layout and not the emulator's."""
+    from tests.emulator import runtime  # loads the stand-in, which only the emulated process has
+    from tests.emulator.operators.matmul import unpack_int4
+
+    values = torch.randint(-8, 8, (4, 16), dtype=torch.int32)
+    on_device = values.to("npu")
+    with runtime.plain_torch():
+        words = torch.ops.npu.npu_convert_weight_to_int4pack(on_device)
+    assert unpack_int4(words.cpu()).tolist() == values.tolist()

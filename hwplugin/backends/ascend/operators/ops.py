@@ -327,9 +327,29 @@ def grouped_linear(
         options["output_dtype"] = x.dtype
         x, token_scale = torch_npu.npu_dynamic_quant(x)
         options |= {"scale": [scale], "per_token_scale": [token_scale]}
+    return _grouped_matmul(x, weight.transpose(1, 2), counts, **options)
+
+
+def weight_only_grouped_linear(
+    x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor, counts: Tensor
+) -> Tensor:
+    """With (weight + offset) * scale, where those two are [experts, out] in the type of x.
+
+    weight is int8 [experts, out, in], or else comes from `int4_words`.
+    """
+    weight = weight.transpose(1, 2) if weight.dtype == torch.int8 else weight
+    return _grouped_matmul(x, weight, counts, antiquant_scale=[scale], antiquant_offset=[offset])
+
+
+def int4_words(pairs: Tensor) -> Tensor:
+    """From [..., out / 2, in] bytes, each with the even row low, to int32 [..., in, out / 8]."""
+    return pairs.mT.contiguous().view(torch.int32)
+
+
+def _grouped_matmul(x: Tensor, weight: Tensor, counts: Tensor, **options: object) -> Tensor:
     return torch_npu.npu_grouped_matmul(
         [x],
-        [weight.transpose(1, 2)],
+        [weight],
         group_list=counts,
         # A lone count is refused, but it is also its own running total.
         group_list_type=_COUNTS if counts.shape[0] > 1 else _RUNNING_TOTALS,
@@ -355,3 +375,8 @@ def int8_linear(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     return torch_npu.npu_quant_matmul(
         quantised, weight, scale, pertoken_scale=token_scale, output_dtype=x.dtype
     )
+
+
+def weight_only_linear(x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+    """With (weight + offset) * scale. weight is int8 [out, in], and those two are [out]."""
+    return torch_npu.npu_weight_quant_batchmatmul(x.contiguous(), weight.T, scale, offset)

@@ -1,0 +1,1 @@
+"""Quantised checkpoints, translated into plain tensors as they are read."""

@@ -1,0 +1,99 @@
+"""Reads a ModelSlim checkpoint's tensors by name, and checks each against its type."""
+
+from collections.abc import Iterable, Mapping
+
+import safetensors
+import torch
+from torch import Tensor
+
+from hwplugin.errors import BadInputError, UnsupportedError
+from hwplugin.portable.quantised.integers import IntegerMatrix
+from hwplugin.topology.models import modelslim
+from hwplugin.topology.models.modelslim import DESCRIPTION_FILE, Description, Kind
+
+# These come with a quantised weight. Its scale and offset say all that they say.
+COMPANIONS = frozenset(
+    {
+        *("weight_scale", "weight_offset", "scale_bias"),
+        *("input_scale", "input_offset", "deq_scale", "quant_bias"),
+    }
+)
+_DAMAGED = "Fetch the checkpoint again, or write it again with ModelSlim."
+# ModelSlim works quant_bias out in float32, and rounds it.
+_BIAS_SLACK, _BIAS_RELATIVE_SLACK = 2, 1e-5
+
+
+def damaged(tensor: str, fault: str) -> BadInputError:
+    return BadInputError(f"The ModelSlim tensor {tensor} {fault}.", _DAMAGED)
+
+
+class Checkpoint:
+    """A weight and its scales may lie in different files, and in any order."""
+
+    def __init__(self, description: Description, files: Iterable[str]) -> None:
+        self.description = description
+        readers = [safetensors.safe_open(file, framework="pt") for file in files]
+        self._readers: Mapping[str, safetensors.safe_open] = {
+            name: reader for reader in readers for name in reader.offset_keys()
+        }
+        for name in description.types:
+            if name.endswith(".weight") and not description.is_unneeded(name):
+                self._require(name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._readers
+
+    def tensor(self, name: str) -> Tensor:
+        self._require(name)
+        return self._readers[name].get_tensor(name)
+
+    def matrix(self, module: str, values: Tensor) -> IntegerMatrix:
+        """`values` is the quantised module's weight."""
+        kind = self.description.kind_of(module)
+        if values.dtype != torch.int8 or values.ndim != 2:
+            found = f"{values.dtype} {tuple(values.shape)}"
+            raise damaged(f"{module}.weight", f"is {found}, and {kind} is a matrix of int8")
+        if kind is Kind.W8A8:
+            return self._static_matrix(module, values)
+        is_packed = kind is Kind.W4A8
+        rows = len(values) * (2 if is_packed else 1)
+        scale = self._column(f"{module}.weight_scale", rows).float()
+        offset = self._column(f"{module}.weight_offset", rows).float()
+        if kind is not Kind.W8A16 and offset.any():
+            raise UnsupportedError(
+                f"The ModelSlim tensor {module}.weight_offset is not zero, as {kind} needs.",
+                "Quantise the weights symmetrically.",
+            )
+        return IntegerMatrix(values, scale, offset, is_packed)
+
+    def _static_matrix(self, module: str, values: Tensor) -> IntegerMatrix:
+        """It is saved with the product of the weight's scale and its input's."""
+        product = self._column(f"{module}.deq_scale", len(values))
+        if product.dtype == torch.int64:  # the bits of a float32, unless the model is bfloat16
+            product = product.int().view(torch.float32)
+        scale = product.float() / self._column(f"{module}.input_scale", 1).float()
+        if f"{module}.bias" not in self:
+            self._refuse_hidden_bias(module, values)
+        return IntegerMatrix(values, scale, torch.zeros_like(scale))
+
+    def _refuse_hidden_bias(self, module: str, values: Tensor) -> None:
+        """quant_bias is the layer's bias, less what the input's offset adds to each output."""
+        offset = self._column(f"{module}.input_offset", 1).double()
+        added = values.sum(1, keepdim=True) * offset
+        bias = self._column(f"{module}.quant_bias", len(values)) + added
+        if (bias.abs() > _BIAS_SLACK + _BIAS_RELATIVE_SLACK * added.abs()).any():
+            raise damaged(f"{module}.bias", "is missing, though quant_bias shows that there is one")
+
+    def _column(self, name: str, rows: int) -> Tensor:
+        tensor = self.tensor(name)
+        if tensor.shape not in ((rows,), (rows, 1)) and not tensor.numel() == rows == 1:
+            raise BadInputError(
+                f"The ModelSlim tensor {name} has the shape {tuple(tensor.shape)}, where "
+                f"{rows} value(s) are needed.",
+                modelslim.REMEDY,
+            )
+        return tensor.reshape(rows, 1)
+
+    def _require(self, name: str) -> None:
+        if name not in self:
+            raise damaged(name, f"is in none of the files, though {DESCRIPTION_FILE} calls for it")

@@ -1,0 +1,111 @@
+"""The description of a checkpoint from ModelSlim, Huawei's quantisation tool.
+
+It gives each tensor a type. The planner and the engine both read it here, and so refuse alike.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Self
+
+from hwplugin.topology.files import read_json
+
+DESCRIPTION_FILE = "quant_model_description.json"
+MAX_DESCRIPTION_MIB = 128  # a line for each of Kimi's 280,000 tensors takes about 25
+METHOD = "modelslim"
+
+
+class Kind(StrEnum):
+    """The types of a weight that are served."""
+
+    FLOAT = "FLOAT"
+    W8A8 = "W8A8"
+    W8A8_DYNAMIC = "W8A8_DYNAMIC"
+    W8A8_MIX = "W8A8_MIX"
+    W8A16 = "W8A16"
+    W4A8 = "W4A8_DYNAMIC"
+
+
+REMEDY = f"Use a checkpoint whose types are among {', '.join(Kind)}, with one scale for each row."
+# Scales for an int8 cache and for int8 attention. Both stay in 16 bits, and so need none.
+_CACHE_TYPES = frozenset({"C8", "FAQuant"})
+_KNOWN_TYPES = _CACHE_TYPES | {kind.value for kind in Kind}
+# Older releases save each smoothed norm a second time.
+_SECOND_COPIES = ("norm.module.weight", "norm.module.bias")
+_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
+_UNSERVED_TENSORS = (
+    (re.compile(r"\.weight_scale_second$"), "scales a group of 4-bit weights"),
+    (re.compile(r"\.(div\.mul_scale|svd_lowrank_l1)$"), "transforms activations as the model runs"),
+    (
+        re.compile(r"\.(experts\.\d+\.\w+|mlp\.gate|kv_b_proj|wk|weights_proj)\.bias$"),
+        "is a bias for a layer that adds none",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Description:
+    types: Mapping[str, str]  # by tensor
+    has_groups: bool  # of inputs, each with a scale of its own
+    rotates_online: bool
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.of(read_json(path, f"ModelSlim's {DESCRIPTION_FILE}", MAX_DESCRIPTION_MIB))
+
+    @classmethod
+    def of(cls, content: Mapping[str, object]) -> Self:
+        # The other entries are settings, some of which stand under a layer's name.
+        types = {
+            name: str(kind)
+            for name, kind in content.items()
+            if "." in name and not name.endswith("quant_type")
+        }
+        metadata = content.get("metadata")
+        return cls(
+            types,
+            has_groups=content.get("group_size") not in (None, 0, -1),
+            rotates_online=isinstance(metadata, dict) and bool(metadata.get("quarot")),
+        )
+
+    def is_unneeded(self, tensor: str) -> bool:
+        return self.types.get(tensor) in _CACHE_TYPES or tensor.endswith(_SECOND_COPIES)
+
+    def kind_of(self, module: str) -> Kind:
+        """Call it only where there is no objection."""
+        return Kind(self.types.get(f"{module}.weight", Kind.FLOAT))
+
+    def quantised_layers(self) -> dict[str, str]:
+        """The type of each, with a layer's routed experts as one. Those that mix are left out."""
+        found: dict[str, set[str]] = {}
+        for name, kind in self.types.items():
+            if name.endswith(".weight") and not self.is_unneeded(name):
+                found.setdefault(layer_of(name.removesuffix(".weight")), set()).add(kind)
+        return {
+            layer: min(kinds)
+            for layer, kinds in found.items()
+            if len(kinds) == 1 and kinds != {Kind.FLOAT}
+        }
+
+    def objection(self) -> str:
+        """Why it cannot be served, or else empty."""
+        for name, kind in self.types.items():
+            if kind not in _KNOWN_TYPES:
+                return f"The ModelSlim tensor {name} has the type {kind:.40}, which is not served."
+            if kind == Kind.W8A16 and self.has_groups:
+                return f"The ModelSlim tensor {name} is W8A16 by group, which is not served."
+        for pattern, purpose in _UNSERVED_TENSORS:
+            if found := next(filter(pattern.search, self.types), None):
+                return f"The ModelSlim tensor {found} {purpose}, which is not served."
+        if self.rotates_online:
+            return (
+                "This ModelSlim checkpoint needs QuaRot's online rotations, which are not served."
+            )
+        return ""
+
+
+def layer_of(module: str) -> str:
+    """vLLM holds all the routed experts of a layer in one module."""
+    return _EXPERT.sub("", module)

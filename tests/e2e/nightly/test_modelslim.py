@@ -1,0 +1,109 @@
+"""Checkpoints that msmodelslim wrote, on host and on an NPU, and GLM-5's with its MTP layer."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.e2e import layouts, npu_checks, parity, speculation
+from tests.e2e.npu_checks import DENSE_OPERATORS, INT8_OPERATORS, MOE_OPERATORS, TOLERANCES
+from tests.e2e.quantised import checks, decoded, written
+from tests.e2e.quantised.recipes import RECIPES
+
+NPU_FLAGS = (*npu_checks.FLAGS, *npu_checks.SMALL_CACHE, "--dtype", "float16")
+WEIGHT_ONLY_OPERATORS = MOE_OPERATORS | {"npu_weight_quant_batchmatmul"}
+# Of the mean gap between a decoded model and the one that the tool was given.
+ROUNDING = {"rotated experts": 0.05, "shifted norms": 0.05, "w8a16": 0.05, "w4a8": 0.15}
+
+
+def flags_of(layout):
+    return ("-tp", layout.get("tp", 1), *["-ep"] * layout.get("ep", False))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_reference_reads_the_format_as_the_tool_meant_it(name, tmp_path):
+    folder, prompt = RECIPES[name](), layouts.PROMPTS[-1]
+    models = (
+        decoded.reference(folder, tmp_path),
+        parity.load_reference(folder.with_name("source")),
+    )
+    ours, source = (parity.reference_logprobs(model, prompt) for model in models)
+    print(f"mean gap from the source: {(ours - source).abs().mean():.3f}")
+    assert 0 < (ours - source).abs().mean() < ROUNDING[name]
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("rotated experts", ("-tp", 2, "-ep", "--quantization", "ascend")),
+        ("shifted norms", ("-tp", 2)),
+        ("w8a16", ("-pp", 2)),
+        ("w4a8", ()),
+    ],
+    ids=str,
+)
+def test_on_host(start_engine, tmp_path, name, flags):
+    folder = RECIPES[name]()
+    with start_engine(folder, *layouts.FLAGS, *flags) as engine:
+        checks.assert_parity_on_host(engine, decoded.reference(folder, tmp_path))
+
+
+def assert_on_an_npu(engine, npu, reference, operators, precision, fault):
+    assert checks.matrices_read(engine)[1] == 0
+    engine.ask_workers("watch_operators")
+    assert npu_checks.mean_gap(engine, reference) <= TOLERANCES[precision]
+    assert set().union(*engine.ask_workers("fused_operators")) == operators
+    if npu.is_emulated:
+        two, sixteen = (npu_checks.operators_in_a_steady_step(engine, batch) for batch in (2, 16))
+        assert two == sixteen
+    engine.ask_workers(fault)
+    engine.server.request("/reset_prefix_cache", b"")
+    assert npu_checks.mean_gap(engine, reference, npu_checks.PROMPTS[1:3]) > TOLERANCES[precision]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "operators", "fault"),
+    [
+        ("rotated experts", {"tp": 2, "ep": True}, MOE_OPERATORS, "reverse_weight_scales"),
+        ("shifted norms", {}, DENSE_OPERATORS, "drop_norm_biases"),
+        ("w4a8", {"tp": 2}, MOE_OPERATORS, "swap_nibbles"),
+    ],
+    ids=lambda value: None if isinstance(value, set) else str(value),
+)
+def test_on_an_npu(start_npu_engine, npu, tmp_path, name, layout, operators, fault):
+    folder = RECIPES[name]()
+    reference = decoded.reference(folder, tmp_path)
+    with start_npu_engine(folder, *NPU_FLAGS, *flags_of(layout)) as engine:
+        checks.assert_the_planner_sizes_it(engine, folder, **layout)
+        assert_on_an_npu(engine, npu, reference, operators | INT8_OPERATORS, "int8", fault)
+
+
+def test_w8a16_with_offsets_on_an_npu(start_npu_engine, npu, tiny_model, tmp_path):
+    def kind_of(module):
+        return "W8A16" if module.endswith("_proj") else "FLOAT"
+
+    folder = written.write(tiny_model("qwen3_moe"), tmp_path / "model", kind_of)
+    reference = decoded.reference(folder, tmp_path)
+    with start_npu_engine(folder, *NPU_FLAGS) as engine:
+        checks.assert_the_planner_sizes_it(engine, folder)
+        assert_on_an_npu(
+            engine, npu, reference, WEIGHT_ONLY_OPERATORS, "float16", "negate_weight_offsets"
+        )
+
+
+def test_glm_with_a_quantised_draft_and_its_rotation(start_npu_engine, tiny_model, tmp_path):
+    source = speculation.with_mtp(tiny_model(**npu_checks.GLM_SPARSE))
+    folder = written.write(source, tmp_path / "model")
+    reference = decoded.reference(folder, tmp_path)
+    hidden = json.loads((folder / "config.json").read_text())["hidden_size"]
+    rotation = torch.eye(hidden).roll(1, 0)
+    save_file({"rot.weight": rotation}, folder / "rot.safetensors")
+    with start_npu_engine(folder, *NPU_FLAGS, *speculation.flags("mtp")) as engine:
+        assert engine.log.count("matrices stay integers, 0 were decoded") == 2
+        short = npu_checks.PROMPTS[:2]
+        assert npu_checks.mean_gap(engine, reference, short, 40) <= TOLERANCES["int8"]
+        speculation.assert_some_drafts_stood_and_some_fell(engine)
+        [places] = engine.ask_workers("where_the_drafts_norm_puts_the_first_value")
+        assert places == [1]

@@ -1,0 +1,34 @@
+"""Runs inside the workers: measures a quantised model, and plants faults in it."""
+
+import torch
+
+
+class QuantisedProbe:
+    def _parameters_ending(self, ending):
+        return [x.data for name, x in self.get_model().named_parameters() if name.endswith(ending)]
+
+    def parameter_bytes(self):
+        return str(sum(parameter.nbytes for parameter in self.get_model().parameters()))
+
+    def reverse_weight_scales(self):
+        for scales in self._parameters_ending("weight_scale"):
+            scales.copy_(scales.cpu().flip(-1))
+
+    def negate_weight_offsets(self):
+        for offsets in self._parameters_ending("weight_offset"):
+            offsets.copy_(-offsets.cpu())
+
+    def swap_nibbles(self):
+        for words in self._parameters_ending("_weight"):
+            pairs = words.cpu().view(torch.uint8)
+            words.copy_((pairs << 4 | pairs >> 4).view(torch.int32))
+
+    def drop_norm_biases(self):
+        for layer in self.get_model().modules():
+            layer._forward_hooks.clear()
+
+    def where_the_drafts_norm_puts_the_first_value(self):
+        draft = self.model_runner.speculator.model
+        norms = [layer for name, layer in draft.named_modules() if name.endswith("hnorm")]
+        first = torch.eye(1, len(norms[0].weight)).to(norms[0].weight)
+        return [norm(first).cpu().abs().argmax().item() for norm in norms]

@@ -36,6 +36,7 @@ A2 = Chip(
                 Ability.DENSE,
                 Ability.MLA,
                 Ability.SPARSE_MLA,
+                Ability.POOLING,
                 Ability.W8A8,
                 Ability.MODELSLIM,
                 Ability.SAMPLING,

@@ -18,6 +18,7 @@ CPU = Chip(
                 Ability.DENSE,
                 Ability.MLA,
                 Ability.SPARSE_MLA,
+                Ability.POOLING,
                 Ability.FLOAT32,
                 Ability.MODELSLIM,
                 Ability.QUANTISED_MLA_CACHE,

@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Any
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from hwplugin.common.platform import PluginPlatform
+from hwplugin.patch.platform import TORCH_ENCODER
+from hwplugin.topology.support import USE_CUDA
 
 if TYPE_CHECKING:
     from torch.nn import Module
     from vllm.config import VllmConfig
     from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+    from vllm.v1.attention.selector import AttentionSelectorConfig
 
     from hwplugin.portable.quantised.integers import Form
 
@@ -54,6 +57,26 @@ class PortablePlatform(PluginPlatform, Platform):
         if vllm_config.model_config is not None:
             refuse_unsupported_config(vllm_config, cls.hwplugin_backend)
             _name_layers_that_share_an_indexer(vllm_config.model_config.hf_text_config)
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: object,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        from vllm.v1.attention.backend import AttentionType
+
+        from hwplugin.common.attn.selection import require
+
+        if attn_selector_config.attn_type == AttentionType.ENCODER_ONLY:
+            return require(TORCH_ENCODER, attn_selector_config, "this is an encoder", USE_CUDA)
+        return cls.choose_cached_attention(attn_selector_config)
+
+    @classmethod
+    def choose_cached_attention(cls, layer: "AttentionSelectorConfig") -> str:
+        """The class path of the attention backend for a decoder's layer."""
+        raise NotImplementedError
 
     @classmethod
     def get_integer_method(cls, layer: "Module", form: "Form") -> "QuantizeMethodBase | None":

@@ -21,7 +21,6 @@ REFUSED_ON_ASCEND = (
     ("a block size other than 128", {"block_size": 16}),
     ("more than 4096 requests", {"max_num_seqs": 5000, "max_num_batched_tokens": 5000}),
     ("LoRA", {"enable_lora": True}),
-    ("pooling models", {"runner": "pooling"}),
     ("sleep mode", {"enable_sleep_mode": True}),
     (
         "expert load balancing",

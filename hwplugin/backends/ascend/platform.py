@@ -104,7 +104,9 @@ class AscendPlatform(PortablePlatform):
         from vllm.config import CUDAGraphMode
 
         super().apply_config_platform_defaults(vllm_config)
-        if envs.ASCEND_GRAPHS.get():
+        # A pooling model has no decode steps to capture.
+        is_pooling = getattr(vllm_config.model_config, "runner_type", None) == "pooling"
+        if envs.ASCEND_GRAPHS.get() and not is_pooling:
             vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = contracts.BLOCK_SIZE
@@ -130,19 +132,14 @@ class AscendPlatform(PortablePlatform):
         """It is 128 on every path."""
 
     @classmethod
-    def get_attn_backend_cls(
-        cls,
-        selected_backend: Any,
-        attn_selector_config: "AttentionSelectorConfig",
-        num_heads: int | None = None,
-    ) -> str:
+    def choose_cached_attention(cls, layer: "AttentionSelectorConfig") -> str:
         from hwplugin.backends.ascend.mla import choose_mla_backend
         from hwplugin.backends.ascend.patches import ASCEND_ATTENTION
         from hwplugin.common.attn.selection import require
 
-        if attn_selector_config.use_mla:
-            return choose_mla_backend(attn_selector_config)
-        return require(ASCEND_ATTENTION, attn_selector_config, "this is an NPU", USE_CUDA)
+        if layer.use_mla:
+            return choose_mla_backend(layer)
+        return require(ASCEND_ATTENTION, layer, "this is an NPU", USE_CUDA)
 
     @classmethod
     def get_integer_method(

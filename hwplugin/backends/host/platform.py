@@ -111,17 +111,12 @@ class HostPlatform(PortablePlatform):
             model.original_max_model_len = FIT_CONTEXT_TO_CACHE
 
     @classmethod
-    def get_attn_backend_cls(
-        cls,
-        selected_backend: Any,
-        attn_selector_config: "AttentionSelectorConfig",
-        num_heads: int | None = None,
-    ) -> str:
+    def choose_cached_attention(cls, layer: "AttentionSelectorConfig") -> str:
         from hwplugin.backends.host.attention import choose_attention_backend
         from hwplugin.backends.host.mla import choose_mla_backend
 
-        choose = choose_mla_backend if attn_selector_config.use_mla else choose_attention_backend
-        return choose(attn_selector_config)
+        choose = choose_mla_backend if layer.use_mla else choose_attention_backend
+        return choose(layer)
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:

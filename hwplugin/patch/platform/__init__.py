@@ -34,12 +34,16 @@ TORCH_ATTENTION = Registration(
     "hwplugin.portable.attn.gqa.TorchAttentionBackend",
     frozenset({Backend.HOST}),
 )
+TORCH_ENCODER = Registration(
+    "HWPLUGIN_TORCH_ENCODER", "hwplugin.portable.attn.encoder.TorchEncoderBackend", PORTABLE
+)
 SHARED_ATTENTION_BACKENDS = (
     TRITON_MLA,
     TORCH_MLA,
     TRITON_SPARSE_MLA,
     TORCH_SPARSE_MLA,
     TORCH_ATTENTION,
+    TORCH_ENCODER,
 )
 # By the name that vllm-ascend's command lines give to --quantization.
 MODELSLIM = Registration(

@@ -35,6 +35,7 @@ def usage_of(case: Case) -> Usage:
     model = case.model
     options = case.options
     graphs = case.hardware.graphs_switch
+    wants_graphs = graphs is not None and graphs.get() and not options.enforce_eager
     # With no --max-model-len, the judge says which one the layout needs, and a plan sets it.
     asked = options.max_model_len or 0
     return Usage(
@@ -51,7 +52,7 @@ def usage_of(case: Case) -> Usage:
         max_model_len=model.context if asked == LONGEST_THAT_FITS else asked,
         max_num_seqs=options.max_num_seqs or 0,
         drafts=_drafts(case),
-        has_graphs=graphs is not None and graphs.get() and not options.enforce_eager,
+        has_graphs=wants_graphs and not _is_pooling(case),
         has_lora=options.enable_lora,
         has_sleep_mode=options.enable_sleep_mode,
         offloads_weights=bool(options.cpu_offload_gb or options.offload_group_size),

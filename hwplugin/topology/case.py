@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hwplugin.hardware.catalogue import record_of
 from hwplugin.hardware.records import BackendRecord, Chip
+from hwplugin.topology.models import modelslim
 from hwplugin.topology.models.model import Experts, Matrix, Model, Split
 from hwplugin.topology.models.quantisation import Format, ceil_div
 from hwplugin.topology.serving.layout import Layout
@@ -39,6 +40,12 @@ class Case:
     @property
     def chip(self) -> Chip:
         return self.hardware.chip(self.chip_name)
+
+    @property
+    def holds_floats(self) -> bool:
+        """Whatever the checkpoint has. vLLM alone makes floats for ModelSlim's dummy weights."""
+        is_modelslim = self.model.quantisation == modelslim.METHOD
+        return self.hardware.decodes_weights or (is_modelslim and self.hardware.has_vllms_kernels)
 
     @property
     def generation(self) -> int | None:

@@ -64,7 +64,10 @@ def known_models() -> list[KnownModel]:
         "Qwen3 in FP8": ("Qwen/Qwen3-235B-A22B-FP8", quantised(dense)),
         "Qwen3 in ModelSlim W8A8 or W4A8": ("", replace(dense, weights=Weights.MODELSLIM)),
         "Qwen3.5 and Qwen3-Next": ("Qwen/Qwen3.5-397B-A17B", hybrid),
-        "Qwen3-Embedding": ("", replace(dense, is_pooling=True)),
+        "Qwen3-Embedding, and BERT embedding and reranking models": (
+            "",
+            replace(dense, is_pooling=True),
+        ),
     }
     return [KnownModel(name, *row) for name, row in rows.items()]
 

@@ -85,3 +85,8 @@ def test_a_fused_and_renamed_layer_is_traced_to_its_stored_parts():
     renames = {"model.language_model.": "language_model.model."}
     config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix=renames))
     assert config.stored_names("language_model.model.mlp.gate_up_proj") == stored
+
+
+def test_a_rotation_that_is_announced_must_be_there():
+    with pytest.raises(HwpluginError, match=r"rot\.weight is in none of the files"):
+        Checkpoint(Description.of({"is_rot_used": True}), [])

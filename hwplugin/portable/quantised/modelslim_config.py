@@ -20,16 +20,14 @@ from hwplugin.patch.platform import MODELSLIM
 from hwplugin.portable.quantised.integers import Form
 from hwplugin.topology.models import modelslim
 from hwplugin.topology.models.modelslim import DESCRIPTION_FILE, Description, Kind
-from hwplugin.topology.usage import DUMMY_WEIGHTS
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import LoadConfig, ModelConfig, VllmConfig
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.models.utils import WeightsMapper
 
 LOAD_FORMAT = modelslim.METHOD
-_REPLACED_LOAD_FORMATS = ("auto", "hf", "safetensors", LOAD_FORMAT)
 # For a model class, such as a draft's, that does not declare what it fuses.
 _USUALLY_FUSED = MappingProxyType(
     {
@@ -53,10 +51,21 @@ class ModelSlimConfig(QuantizationConfig):
         self._kinds = {name: Kind(kind) for name, kind in description.quantised_layers().items()}
         biased = (name.removesuffix(".bias") for name in description.types if ".bias" in name)
         self._stored_names = {name: name for name in (*self._kinds, *biased)}
+        # vLLM's MiniMax-M2 gives these layers another prefix, and declares no mapping for it.
+        self._stored_names |= {
+            name.replace(".block_sparse_moe.", ".mlp."): name for name in self._stored_names
+        }
 
     @classmethod
     def from_config(cls, config: Mapping[str, object]) -> Self:
         return cls(Description.of(config))
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: Mapping[str, object], user_quant: str | None, hf_config: object = None
+    ) -> str | None:
+        """Older releases of the tool leave the source model's quantisation in config.json."""
+        return user_quant if user_quant == MODELSLIM.name else None
 
     def get_name(self) -> str:
         return MODELSLIM.name
@@ -90,18 +99,18 @@ class ModelSlimConfig(QuantizationConfig):
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
         if isinstance(layer, LinearBase):
-            names = self.stored_names(prefix)
-            return self._method(layer, names, _LINEAR_FORMS) or UnquantizedLinearMethod()
+            return self._method(layer, prefix, _LINEAR_FORMS) or UnquantizedLinearMethod()
         if isinstance(layer, RoutedExperts):
-            return self._method(layer, [self._stored_names.get(prefix, prefix)], _EXPERT_FORMS)
+            return self._method(layer, prefix, _EXPERT_FORMS)
         return None
 
     def _method(
-        self, layer: "LinearBase | RoutedExperts", names: list[str], forms: Mapping[Kind, Form]
+        self, layer: "LinearBase | RoutedExperts", prefix: str, forms: Mapping[Kind, Form]
     ) -> QuantizeMethodBase | None:
         """None leaves the layer its floats, and the loader then decodes its weights."""
         from vllm.platforms import current_platform
 
+        names = self.stored_names(prefix)
         found = {forms[self._kinds[name]] if name in self._kinds else None for name in names}
         form = found.pop()
         if form is None or found:
@@ -112,38 +121,42 @@ class ModelSlimConfig(QuantizationConfig):
         return method
 
 
-def find_description(model: "ModelConfig") -> Path | None:
+def find_description(model: "ModelConfig", loading: "LoadConfig") -> Path | None:
     """config.json does not say that a checkpoint is ModelSlim's. Only this file beside it does."""
-    where = (model.model, DESCRIPTION_FILE, model.revision)
-    if not repo_utils.file_or_path_exists(*where):
+    if not repo_utils.file_or_path_exists(model.model, DESCRIPTION_FILE, model.revision):
         return None
-    if not isinstance(repo_utils.try_get_local_file(*where), Path):
-        repo_utils.get_hf_file_bytes(DESCRIPTION_FILE, model.model, model.revision)
-    path = repo_utils.try_get_local_file(*where)
-    if not isinstance(path, Path):
-        raise BadInputError(
-            f"The hub did not give the {DESCRIPTION_FILE} of {model.model}.",
-            "Try again, or name a local copy.",
-        )
-    return path
+    if Path(model.model).is_dir():
+        return Path(model.model) / DESCRIPTION_FILE
+    from vllm.model_executor.model_loader import weight_utils
+
+    files = {"revision": model.revision, "allow_patterns": [DESCRIPTION_FILE]}
+    folder = weight_utils.maybe_download_from_modelscope(
+        model.model, download_dir=loading.download_dir, **files
+    ) or weight_utils.download_weights_from_hf(model.model, loading.download_dir, **files)
+    return Path(folder) / DESCRIPTION_FILE
 
 
 def adopt_checkpoint(config: "VllmConfig") -> None:
     """Turns this quantisation and its loader on, with `--quantization ascend` or without."""
     model, loading = config.model_config, config.load_config
-    if loading.load_format == LOAD_FORMAT and isinstance(config.quant_config, ModelSlimConfig):
-        return  # vLLM has copied the config
-    if _is_another_plugins(config.quant_config) or not (path := find_description(model)):
+    is_named = isinstance(config.quant_config, ModelSlimConfig)
+    is_adopted = is_named and loading.load_format == LOAD_FORMAT  # and then copied by vLLM
+    if is_adopted or _is_another_plugins(config.quant_config):
+        return
+    path = find_description(model, loading)
+    if path is None:
+        if is_named:
+            raise BadInputError(
+                f"{model.model} has no {DESCRIPTION_FILE}, so it is no ModelSlim checkpoint.",
+                "Remove --quantization, or fetch that file.",
+            )
         return
     config.quant_config = ModelSlimConfig(Description.read(path))
     model.quantization = MODELSLIM.name
-    if loading.load_format in _REPLACED_LOAD_FORMATS:
+    if cause := modelslim.load_format_objection(loading.load_format):
+        raise UnsupportedError(cause, modelslim.LOAD_FORMAT_REMEDY)
+    if loading.load_format in modelslim.LOAD_FORMATS:
         loading.load_format = LOAD_FORMAT
-    elif loading.load_format != DUMMY_WEIGHTS:
-        raise UnsupportedError(
-            f"--load-format {loading.load_format} cannot read a ModelSlim checkpoint.",
-            "Remove --load-format.",
-        )
 
 
 def _is_another_plugins(quantisation: QuantizationConfig | None) -> bool:

@@ -1,19 +1,21 @@
-"""What a ModelSlim checkpoint may add to a model: biases, and a matrix before its MTP layer."""
+"""What a ModelSlim checkpoint may add to a model: biases, and what QuaRot needs in a draft."""
 
 from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter, functional
+from torch.utils.hooks import RemovableHandle
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase
 from vllm.model_executor.utils import set_weight_attrs
 
 from hwplugin.portable.quantised.modelslim_config import ModelSlimConfig
-from hwplugin.portable.quantised.modelslim_files import Checkpoint, damaged
+from hwplugin.portable.quantised.modelslim_files import DRAFT_ROTATION, Checkpoint, damaged
+from hwplugin.topology.models.quantisation import OUTPUT_HEAD
 
-# QuaRot moves the last norm's weight into the output head. This gives it back to GLM-5's draft.
-DRAFT_ROTATION = "rot.weight"
+_Norm: TypeAlias = RMSNorm | GemmaRMSNorm
 _NormOutput = Tensor | tuple[Tensor, Tensor]
 
 
@@ -32,14 +34,24 @@ def install(model: Module, config: ModelSlimConfig, checkpoint: Checkpoint) -> s
             biases = (f"{stored}.bias" for stored in config.stored_names(layer.prefix))
             if any(bias in checkpoint for bias in biases):
                 _make_room_for_a_bias(layer)
+        elif name.endswith(".shared_head.head") and _is_unlike_the_models_head(checkpoint, name):
+            vars(model)["has_own_lm_head"] = True  # or else vLLM swaps the model's in
     return taken
 
 
-def _shift_output(norm: RMSNorm | GemmaRMSNorm, name: str, bias: Tensor) -> None:
+def _is_unlike_the_models_head(checkpoint: Checkpoint, module: str) -> bool:
+    """QuaRot folds each head's own norm into it."""
+    own, models = f"{module}.weight", f"{OUTPUT_HEAD}.weight"
+    if own not in checkpoint or models not in checkpoint:
+        return False
+    return not torch.equal(checkpoint.first_rows(own), checkpoint.first_rows(models))
+
+
+def _shift_output(norm: _Norm, name: str, bias: Tensor) -> None:
     if bias.shape != norm.weight.shape:
         raise damaged(name, f"has the shape {tuple(bias.shape)}, unlike its norm's weight")
     if bias.any():  # most recipes save zeros, which are not worth an operator in each step
-        norm.register_forward_hook(partial(_add, _beside(norm.weight, bias)))
+        _set_hook(norm, "shift", norm.register_forward_hook(partial(_add, _beside(norm, bias))))
 
 
 def _add(bias: Tensor, norm: Module, inputs: object, output: _NormOutput) -> _NormOutput:
@@ -49,19 +61,28 @@ def _add(bias: Tensor, norm: Module, inputs: object, output: _NormOutput) -> _No
     return normed + bias, residual
 
 
-def _rotate_input(norm: RMSNorm | GemmaRMSNorm, matrix: Tensor) -> None:
+def _rotate_input(norm: _Norm, matrix: Tensor) -> None:
     if matrix.shape != 2 * tuple(norm.weight.shape):
         raise damaged(DRAFT_ROTATION, f"has the shape {tuple(matrix.shape)}, unlike the model")
-    norm.register_forward_pre_hook(partial(_multiply, _beside(norm.weight, matrix)))
+    hook = norm.register_forward_pre_hook(partial(_multiply, _beside(norm, matrix)))
+    _set_hook(norm, "rotation", hook)
 
 
 def _multiply(matrix: Tensor, norm: Module, inputs: tuple[Tensor]) -> Tensor:
     return functional.linear(*inputs, matrix)
 
 
-def _beside(weight: Tensor, tensor: Tensor) -> Tensor:
+def _set_hook(norm: _Norm, purpose: str, hook: RemovableHandle) -> None:
+    """Weights may be loaded into a model again."""
+    attribute = f"modelslim_{purpose}"
+    if earlier := getattr(norm, attribute, None):
+        earlier.remove()
+    setattr(norm, attribute, hook)
+
+
+def _beside(norm: _Norm, tensor: Tensor) -> Tensor:
     """A copy, since the tensor itself maps a file."""
-    return tensor.to(weight.dtype, copy=True).to(weight.device)
+    return tensor.to(norm.weight.dtype, copy=True).to(norm.weight.device)
 
 
 def _make_room_for_a_bias(layer: LinearBase) -> None:

@@ -18,6 +18,9 @@ COMPANIONS = frozenset(
         *("input_scale", "input_offset", "deq_scale", "quant_bias"),
     }
 )
+# QuaRot moves the last norm's weight into the output head. This gives it back to GLM-5's draft.
+DRAFT_ROTATION = "rot.weight"
+SAMPLED_ROWS = 64  # enough to see what is true of every row, without reading a whole matrix
 _DAMAGED = "Fetch the checkpoint again, or write it again with ModelSlim."
 # ModelSlim works quant_bias out in float32, and rounds it.
 _BIAS_SLACK, _BIAS_RELATIVE_SLACK = 2, 1e-5
@@ -36,9 +39,10 @@ class Checkpoint:
         self._readers: Mapping[str, safetensors.safe_open] = {
             name: reader for reader in readers for name in reader.offset_keys()
         }
-        for name in description.types:
-            if name.endswith(".weight") and not description.is_unneeded(name):
-                self._require(name)
+        for module in description.modules():
+            self._require(f"{module}.weight")
+        if description.rotates_for_drafts:
+            self._require(DRAFT_ROTATION)
 
     def __contains__(self, name: str) -> bool:
         return name in self._readers
@@ -46,6 +50,12 @@ class Checkpoint:
     def tensor(self, name: str) -> Tensor:
         self._require(name)
         return self._readers[name].get_tensor(name)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._readers[name].get_slice(name).get_shape())
+
+    def first_rows(self, name: str) -> Tensor:
+        return self._readers[name].get_slice(name)[:SAMPLED_ROWS]
 
     def matrix(self, module: str, values: Tensor) -> IntegerMatrix:
         """`values` is the quantised module's weight."""
@@ -79,8 +89,8 @@ class Checkpoint:
     def _refuse_hidden_bias(self, module: str, values: Tensor) -> None:
         """quant_bias is the layer's bias, less what the input's offset adds to each output."""
         offset = self._column(f"{module}.input_offset", 1).double()
-        added = values.sum(1, keepdim=True) * offset
-        bias = self._column(f"{module}.quant_bias", len(values)) + added
+        added = values[:SAMPLED_ROWS].sum(1, keepdim=True) * offset
+        bias = self._column(f"{module}.quant_bias", len(values))[:SAMPLED_ROWS] + added
         if (bias.abs() > _BIAS_SLACK + _BIAS_RELATIVE_SLACK * added.abs()).any():
             raise damaged(f"{module}.bias", "is missing, though quant_bias shows that there is one")
 

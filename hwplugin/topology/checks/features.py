@@ -21,8 +21,12 @@ def check_backend(case: Case) -> list[Problem]:
         Problem("backend", f"{feature.refusal(case.backend)} {feature.remedy}")
         for feature in support.refused(usage_of(case), case.chip)
     ]
-    if case.model.objection and not support.MODELSLIM.is_refused_by(case.chip):
-        problems.append(Problem("backend", f"{case.model.objection} {modelslim.REMEDY}"))
+    if case.model.quantisation != modelslim.METHOD or support.MODELSLIM.is_refused_by(case.chip):
+        return problems
+    if cause := case.model.objection:
+        problems.append(Problem("backend", f"{cause} {modelslim.REMEDY}"))
+    if cause := modelslim.load_format_objection(case.options.load_format):
+        problems.append(Problem("backend", f"{cause} {modelslim.LOAD_FORMAT_REMEDY}"))
     return problems
 
 

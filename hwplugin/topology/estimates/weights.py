@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from hwplugin.topology.case import Case, round_up
+from hwplugin.topology.models import modelslim
 from hwplugin.topology.models.model import Experts, Layer, Split, Stage
 from hwplugin.topology.models.quantisation import Scheme, ceil_div
 
@@ -36,7 +37,7 @@ def layer_weights(case: Case, layer: Layer) -> LayerWeights:
 
 
 def _bytes(case: Case, scheme: Scheme | None, outputs: int, inputs: int) -> int:
-    if scheme and not case.hardware.decodes_weights:
+    if scheme and not case.holds_floats:
         return scheme.size(outputs, inputs)
     return outputs * inputs * case.dtype_bytes
 
@@ -67,6 +68,8 @@ def stage_bytes(case: Case, stage: Stage, layers: list[LayerWeights]) -> int:
         size += _bytes(case, None, case.padded_vocab // case.layout.tp, model.embedding_width)
     if stage.is_last and not (model.ties_embeddings and has_embeddings):
         size += head_bytes(case)
+    if stage.is_last and options.has_drafts and model.quantisation == modelslim.METHOD:
+        size += head_bytes(case)  # under QuaRot, the draft cannot share the model's
     if model.tower and stage.is_first and not options.language_model_only:
         shards = case.layout.tp if case.splits_tower else 1
         size += model.tower.parameters * case.dtype_bytes // shards

@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Self
 
 from hwplugin.topology.files import read_json
+from hwplugin.topology.usage import DUMMY_WEIGHTS
 
 DESCRIPTION_FILE = "quant_model_description.json"
 MAX_DESCRIPTION_MIB = 128  # a line for each of Kimi's 280,000 tensors takes about 25
-METHOD = "modelslim"
+METHOD = "modelslim"  # also the --load-format that the engine turns to
+LOAD_FORMATS = ("auto", "hf", "safetensors", METHOD)
+LOAD_FORMAT_REMEDY = "Serve it from a folder or a hub id, with no --load-format."
 
 
 class Kind(StrEnum):
@@ -50,6 +53,7 @@ class Description:
     types: Mapping[str, str]  # by tensor
     has_groups: bool  # of inputs, each with a scale of its own
     rotates_online: bool
+    rotates_for_drafts: bool
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -68,6 +72,7 @@ class Description:
             types,
             has_groups=content.get("group_size") not in (None, 0, -1),
             rotates_online=isinstance(metadata, dict) and bool(metadata.get("quarot")),
+            rotates_for_drafts=content.get("is_rot_used") is True,
         )
 
     def is_unneeded(self, tensor: str) -> bool:
@@ -77,12 +82,16 @@ class Description:
         """Call it only where there is no objection."""
         return Kind(self.types.get(f"{module}.weight", Kind.FLOAT))
 
+    def modules(self) -> list[str]:
+        """Those that have a weight."""
+        weights = (name for name in self.types if name.endswith(".weight"))
+        return [name.removesuffix(".weight") for name in weights if not self.is_unneeded(name)]
+
     def quantised_layers(self) -> dict[str, str]:
         """The type of each, with a layer's routed experts as one. Those that mix are left out."""
         found: dict[str, set[str]] = {}
-        for name, kind in self.types.items():
-            if name.endswith(".weight") and not self.is_unneeded(name):
-                found.setdefault(layer_of(name.removesuffix(".weight")), set()).add(kind)
+        for module in self.modules():
+            found.setdefault(layer_of(module), set()).add(self.types[f"{module}.weight"])
         return {
             layer: min(kinds)
             for layer, kinds in found.items()
@@ -94,8 +103,8 @@ class Description:
         for name, kind in self.types.items():
             if kind not in _KNOWN_TYPES:
                 return f"The ModelSlim tensor {name} has the type {kind:.40}, which is not served."
-            if kind == Kind.W8A16 and self.has_groups:
-                return f"The ModelSlim tensor {name} is W8A16 by group, which is not served."
+            if self.has_groups and kind in (Kind.W8A16, Kind.W8A8_DYNAMIC):
+                return f"The ModelSlim tensor {name} is {kind} by group, which is not served."
         for pattern, purpose in _UNSERVED_TENSORS:
             if found := next(filter(pattern.search, self.types), None):
                 return f"The ModelSlim tensor {found} {purpose}, which is not served."
@@ -104,6 +113,12 @@ class Description:
                 "This ModelSlim checkpoint needs QuaRot's online rotations, which are not served."
             )
         return ""
+
+
+def load_format_objection(load_format: str) -> str:
+    if load_format in (*LOAD_FORMATS, DUMMY_WEIGHTS):
+        return ""
+    return f"The load format {load_format} cannot read a ModelSlim checkpoint."
 
 
 def layer_of(module: str) -> str:

@@ -182,11 +182,11 @@ def _modelopt(settings: Section) -> Targets:
 
 
 def _modelslim(settings: Section) -> Targets:
-    """As Ascend holds them: 4-bit weights outside the experts as int8, and kv_b_proj as floats."""
+    """As Ascend holds them. Only experts keep 4 bits, and two kinds of layer are decoded."""
     int8, int4 = Scheme(Format.DYNAMIC_W8A8, 8), Scheme(Format.INT, 4)
     layers: dict[Scheme, list[str]] = {}
     for name, kind in settings.section("layers").values.items():
-        if not name.endswith("kv_b_proj"):
+        if not name.endswith(("kv_b_proj", OUTPUT_HEAD)):
             is_int4 = kind == modelslim.Kind.W4A8 and name.endswith(".experts")
             layers.setdefault(int4 if is_int4 else int8, []).append(name)
     return [(names, scheme) for scheme, names in layers.items()]

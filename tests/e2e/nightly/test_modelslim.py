@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from hwplugin.errors import HwpluginError
 from tests.e2e import layouts, npu_checks, parity, speculation
 from tests.e2e.npu_checks import DENSE_OPERATORS, INT8_OPERATORS, MOE_OPERATORS, TOLERANCES
 from tests.e2e.quantised import checks, decoded, written
@@ -81,10 +82,12 @@ def test_on_an_npu(start_npu_engine, npu, tmp_path, name, layout, operators, fau
 
 
 def test_w8a16_with_offsets_on_an_npu(start_npu_engine, npu, tiny_model, tmp_path):
-    def kind_of(module):
-        return "W8A16" if module.endswith("_proj") else "FLOAT"
+    """vLLM's name for MiniMax's experts is not the checkpoint's."""
 
-    folder = written.write(tiny_model("qwen3_moe"), tmp_path / "model", kind_of)
+    def kind_of(module):
+        return "W8A16" if module.endswith(("_proj", "w1", "w2", "w3")) else "FLOAT"
+
+    folder = written.write(tiny_model("minimax_m2"), tmp_path / "model", kind_of)
     reference = decoded.reference(folder, tmp_path)
     with start_npu_engine(folder, *NPU_FLAGS) as engine:
         checks.assert_the_planner_sizes_it(engine, folder)
@@ -100,6 +103,9 @@ def test_glm_with_a_quantised_draft_and_its_rotation(start_npu_engine, tiny_mode
     hidden = json.loads((folder / "config.json").read_text())["hidden_size"]
     rotation = torch.eye(hidden).roll(1, 0)
     save_file({"rot.weight": rotation}, folder / "rot.safetensors")
+    stored = {name: x.clone() for name, x in decoded.stored_tensors(folder).items()}
+    stored["model.layers.3.shared_head.head.weight"] *= 2  # as if a norm were folded into it
+    save_file(stored, folder / written.WEIGHTS)
     with start_npu_engine(folder, *NPU_FLAGS, *speculation.flags("mtp")) as engine:
         assert engine.log.count("matrices stay integers, 0 were decoded") == 2
         short = npu_checks.PROMPTS[:2]
@@ -107,3 +113,15 @@ def test_glm_with_a_quantised_draft_and_its_rotation(start_npu_engine, tiny_mode
         speculation.assert_some_drafts_stood_and_some_fell(engine)
         [places] = engine.ask_workers("where_the_drafts_norm_puts_the_first_value")
         assert places == [1]
+        assert engine.ask_workers("draft_has_a_head_of_its_own") == [[True]]
+
+
+@pytest.mark.host_only
+def test_a_matrix_that_is_too_narrow_stops_the_load(start_engine, tiny_model, tmp_path):
+    folder = written.write(tiny_model("deepseek_v3"), tmp_path / "model")
+    stored = {name: x.clone() for name, x in decoded.stored_tensors(folder).items()}
+    name = "model.layers.1.mlp.experts.5.up_proj.weight"
+    save_file(stored | {name: stored[name][:, :-8].contiguous()}, folder / written.WEIGHTS)
+    complaint = rf"{name} has the shape \(32, 120\), and its layer takes \(32, 128\)"
+    with pytest.raises(HwpluginError, match=complaint), start_engine(folder, *layouts.FLAGS):
+        pass

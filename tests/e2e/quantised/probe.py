@@ -27,8 +27,15 @@ class QuantisedProbe:
         for layer in self.get_model().modules():
             layer._forward_hooks.clear()
 
+    def draft_has_a_head_of_its_own(self):
+        target = self.get_model().lm_head
+        return [layer is not target for layer in self._draft_modules("shared_head.head")]
+
+    def _draft_modules(self, ending):
+        modules = self.model_runner.speculator.model.named_modules()
+        return [layer for name, layer in modules if name.endswith(ending)]
+
     def where_the_drafts_norm_puts_the_first_value(self):
-        draft = self.model_runner.speculator.model
-        norms = [layer for name, layer in draft.named_modules() if name.endswith("hnorm")]
+        norms = self._draft_modules("hnorm")
         first = torch.eye(1, len(norms[0].weight)).to(norms[0].weight)
         return [norm(first).cpu().abs().argmax().item() for norm in norms]

@@ -86,3 +86,11 @@ def test_a_description_that_is_cut_short_is_named(tmp_path):
     (tmp_path / DESCRIPTION_FILE).write_text('{"a.weight": "W8')
     with pytest.raises(BadInputError, match=f"{DESCRIPTION_FILE} is not valid JSON"):
         find_model(str(tmp_path)).read()
+
+
+def test_another_load_format_is_refused_and_dummy_weights_on_cuda_are_floats(tmp_path):
+    config = described(tmp_path, dict.fromkeys(EXPERTS, "W8A8"))
+    [problem] = verdict(config, "ascend-910b", "--load-format runai_streamer").problems
+    assert "runai_streamer cannot read a ModelSlim checkpoint" in problem.message
+    dummy = verdict(config, "h200", "--load-format dummy")
+    assert dummy.memory.weights == verdict(MOE, "h200").memory.weights

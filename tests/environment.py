@@ -20,6 +20,8 @@ _INTERPRETED_TRITON = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 _WITHOUT_A_GPU = {} if HAS_NVIDIA_GPU else _INTERPRETED_TRITON
 # A pytest-xdist worker inherits the interpreter's variables. What it starts is no worker.
 _SET_BY_PYTEST = _WITHOUT_A_GPU if "PYTEST_XDIST_WORKER" in os.environ else {}
+# OpenMP's threads spin while they wait. Two engines on two cores then run many times slower.
+_SHARED_CORES = {"OMP_WAIT_POLICY": "PASSIVE"} if "PYTEST_XDIST_WORKER" in os.environ else {}
 _AS_LAUNCHED = MappingProxyType(
     {
         name: value
@@ -31,10 +33,10 @@ _AS_LAUNCHED = MappingProxyType(
 
 def prepare_test_process():
     """Run before Triton or vLLM is imported: both read these variables once."""
-    os.environ.update(_LOCAL_ONLY | _ONE_NUMPY_THREAD)
+    os.environ.update(_LOCAL_ONLY | _ONE_NUMPY_THREAD | _SHARED_CORES)
     os.environ.update(_WITHOUT_A_GPU)
 
 
 def child_environment(**settings):
     """What a user's shell would pass to a new process, with nothing of the interpreter set-up."""
-    return {**_AS_LAUNCHED, **_LOCAL_ONLY, **_ONE_NUMPY_THREAD, **settings}
+    return {**_AS_LAUNCHED, **_LOCAL_ONLY, **_ONE_NUMPY_THREAD, **_SHARED_CORES, **settings}

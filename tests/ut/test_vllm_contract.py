@@ -55,6 +55,7 @@ PRIVATE_NAMES = {
     "_match_cos_sin_cache_dtype": "vllm.model_executor.layers.rotary_embedding.base",
     "_maybe_get_memory_pool_context": _WORKER,
     "_num_dirty_rows": _BLOCK_TABLES,
+    "_prepare_weights": "vllm.model_executor.model_loader.default_loader:DefaultModelLoader",
     "_run_in_subprocess": "vllm.model_executor.models.registry",
     "_sample_random": "vllm.v1.worker.gpu.sample.sampler:Sampler",
     "_sliding_window_reach": _BLOCK_TABLES,

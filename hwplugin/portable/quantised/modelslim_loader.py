@@ -40,9 +40,11 @@ class ModelSlimLoader(DefaultModelLoader):
         self.enable_weights_track = model_config.runner_type != "draft"
         super().load_weights(model, model_config)
 
-    def _prepare_weights(self, *args: object) -> tuple[str, list[str], bool, str]:
+    def _prepare_weights(
+        self, *args: object, **kwargs: object
+    ) -> tuple[str, list[str], bool, str]:
         """ModelSlim has its own name for the index, and saves other files beside the weights."""
-        folder, files, is_safetensors, index = super()._prepare_weights(*args)
+        folder, files, is_safetensors, index = super()._prepare_weights(*args, **kwargs)
         files = filter_duplicate_safetensors_files(files, folder, INDEX_FILE)
         return folder, files, is_safetensors, index
 

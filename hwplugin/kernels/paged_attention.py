@@ -172,7 +172,8 @@ def attend_one_query(
     key_indices, value_indices = tile.vector_indices(kv_heads, heads)
     keys = gather_slots(vectors, key_indices).float()
     scores = query.reshape(requests, kv_heads, -1, dim).float() @ keys.mT
-    weights = _softmax(scores, tile.bias, scale, soft_cap).to(query.dtype).view_as(value_indices)
+    weights = _logits(scores, tile.bias, scale, soft_cap).softmax(-1)
+    weights = weights.to(query.dtype).view_as(value_indices)
     attended = functional.embedding_bag(
         value_indices, vectors, per_sample_weights=weights, mode="sum"
     )
@@ -180,13 +181,23 @@ def attend_one_query(
 
 
 def attend_many_queries(
-    query: torch.Tensor, cache_rows: torch.Tensor, tile: Tile, scale: float, soft_cap: float | None
+    query: torch.Tensor,
+    cache_rows: torch.Tensor,
+    tile: Tile,
+    scale: float,
+    soft_cap: float | None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    """A head's sink is the logit of one more key, whose value is zero."""
     keys, values = gather_slots(cache_rows, tile.slots).transpose(1, 2).chunk(2, dim=-1)
     query = query.unflatten(0, (keys.shape[0], -1)).transpose(1, 2)
-    if soft_cap:
+    if soft_cap or sinks is not None:
         scores = query.unflatten(1, (keys.shape[1], -1)).float() @ keys[:, :, None].float().mT
-        weights = _softmax(scores, tile.bias[:, :, None], scale, soft_cap)
+        logits = _logits(scores, tile.bias[:, :, None], scale, soft_cap)
+        if sinks is not None:
+            column = sinks.float().view(keys.shape[1], -1, 1, 1).expand(*logits.shape[:-1], 1)
+            logits = torch.cat((logits, column), dim=-1)
+        weights = logits.softmax(-1)[..., : keys.shape[2]]
         attended = (weights @ values[:, :, None].float()).flatten(1, 2).to(query.dtype)
     else:
         attended = functional.scaled_dot_product_attention(
@@ -203,22 +214,26 @@ def paged_attention(
     output: torch.Tensor,
     soft_cap: float | None = None,
     decode: Callable[..., torch.Tensor] = attend_one_query,
+    sinks: torch.Tensor | None = None,
 ) -> None:
     """Grouped-query attention into `output`.
 
     query and output are [tokens, heads, dim]. cache_rows is [slots, kv heads, key + value].
     """
     for tile in tiles:
-        attend = decode if tile.bias.shape[2] == 1 else attend_many_queries
-        output[tile.rows] = attend(query[tile.rows], cache_rows, tile, scale, soft_cap)
+        arguments = (query[tile.rows], cache_rows, tile, scale, soft_cap)
+        if tile.bias.shape[2] == 1 and sinks is None:
+            output[tile.rows] = decode(*arguments)
+        else:
+            output[tile.rows] = attend_many_queries(*arguments, sinks)
 
 
-def _softmax(
+def _logits(
     scores: torch.Tensor, bias: torch.Tensor, scale: float, soft_cap: float | None
 ) -> torch.Tensor:
     if soft_cap:
         scores, scale = (scores * (scale / soft_cap)).tanh(), soft_cap
-    return bias.add(scores, alpha=scale).softmax(-1)
+    return bias.add(scores, alpha=scale)
 
 
 def _softmax_with_lse(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -13,6 +13,7 @@ _INSTALLS: tuple[Installs, ...] = (
     Installs(
         patches=(*platform.PATCHES, *platform.RAY_PATCHES, *worker.SHARED_PATCHES, *sparse.PATCHES),
         attention_backends=platform.SHARED_ATTENTION_BACKENDS,
+        layers=worker.portable.LAYERS,
     ),
     *(import_module(record.patches).INSTALLS for record in RECORDS.values()),
 )

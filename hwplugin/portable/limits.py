@@ -8,15 +8,19 @@ from vllm.exceptions import VLLMValidationError
 from hwplugin.common.checks.usage import refuse_unsupported_config as refuse_unsupported_config
 from hwplugin.common.checks.usage import usage_of
 from hwplugin.hardware.records import Backend
+from hwplugin.portable.vision import IMAGE_KINDS
 from hwplugin.topology import support
 from hwplugin.topology.machines.smi import installed_chip
 
 
 def refuse_unsupported_request(inputs: Mapping[str, object], backend: str) -> None:
-    if inputs["type"] != "multimodal":
+    media = inputs.get("mm_placeholders")
+    if not isinstance(media, Mapping):
         return
-    if support.MEDIA.is_refused_by(installed_chip(Backend(backend))):
-        raise VLLMValidationError(f"{support.MEDIA.refusal(backend)} {support.MEDIA.remedy}")
+    for kind in media:
+        feature = support.IMAGES if kind in IMAGE_KINDS else support.MEDIA
+        if media[kind] and feature.is_refused_by(installed_chip(Backend(backend))):
+            raise VLLMValidationError(f"{feature.refusal(backend)} {feature.remedy}")
 
 
 def features_used(config: VllmConfig) -> dict[support.Feature, object]:

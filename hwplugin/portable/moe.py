@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 from hwplugin.errors import UnsupportedError
 from hwplugin.topology.support import USE_CUDA
 
+GPT_OSS_SLOPE, GPT_OSS_LIMIT = 1.702, 7.0
 # By vLLM's name, less the "_no_mul" that marks an ungated expert.
 _ACTIVATIONS: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = MappingProxyType(
     {
@@ -22,6 +23,7 @@ _ACTIVATIONS: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = MappingProx
         "gelu": functional.gelu,
         "gelu_tanh": partial(functional.gelu, approximate="tanh"),
         "relu2": lambda x: functional.relu(x).square(),
+        "swigluoai": lambda x: x * (GPT_OSS_SLOPE * x).sigmoid(),
     }
 )
 NO_EXPERT = -1
@@ -105,6 +107,9 @@ def activate(moe: Any, hidden: torch.Tensor) -> torch.Tensor:
     name = _activation_name(moe.activation)
     if not moe.activation.is_gated:
         return _ACTIVATIONS[name](hidden)
+    if name == "swigluoai":  # its gates and values take turns
+        gate, up = hidden.clamp(max=GPT_OSS_LIMIT).unflatten(-1, (-1, 2)).unbind(-1)
+        return _ACTIVATIONS[name](gate) * (up.clamp(min=-GPT_OSS_LIMIT) + 1)
     gate, up = hidden.chunk(2, dim=-1)
     if name == "silu" and (limit := moe.swiglu_limit) is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)

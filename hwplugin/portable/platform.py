@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-    from hwplugin.portable.quantised.integers import Form
+    from hwplugin.portable.quantised.integers import Holding
 
 
 class PortablePlatform(PluginPlatform, Platform):
@@ -40,10 +40,11 @@ class PortablePlatform(PluginPlatform, Platform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        from hwplugin.portable.quantised.modelslim_config import adopt_checkpoint
+        from hwplugin.portable.quantised import converted_config, modelslim_config
 
         if vllm_config.model_config is not None:
-            adopt_checkpoint(vllm_config)
+            modelslim_config.adopt_checkpoint(vllm_config)
+            converted_config.adopt_checkpoint(vllm_config)
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         vllm_config.kernel_config.enable_jit_warmup = False  # it compiles vLLM's Triton kernels
@@ -79,9 +80,16 @@ class PortablePlatform(PluginPlatform, Platform):
         raise NotImplementedError
 
     @classmethod
-    def get_integer_method(cls, layer: "Module", form: "Form") -> "QuantizeMethodBase | None":
-        """What computes the layer on integer weights. With None, they are decoded as they load."""
+    def get_integer_method(cls, layer: "Module", stored: "Holding") -> "QuantizeMethodBase | None":
+        """What computes the layer on integer weights, which it holds as its `holding` says.
+
+        With None, they are decoded as they load.
+        """
         return None
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "hwplugin.portable.lora.TorchLoRA"
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

@@ -4,12 +4,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.utils.math_utils import next_power_of_2
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
-from hwplugin.portable.quantised import modelslim_loader
+from hwplugin.portable import vision
+from hwplugin.portable.quantised import converted_loader, modelslim_loader
 
 
 def placeholder_next_power_of_2(placeholder: Any, number: int) -> int:
@@ -37,6 +39,12 @@ class PortableWorker(Worker):
         set_random_seed(self.model_config.seed)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        if self.load_config.load_format == modelslim_loader.LOAD_FORMAT:
-            modelslim_loader.register()  # no earlier, since vLLM logs it
+        for loader in (modelslim_loader, converted_loader):
+            if self.load_config.load_format == loader.LOAD_FORMAT:
+                loader.register()  # no earlier, since vLLM logs it
         super().load_model(load_dummy_weights=load_dummy_weights)
+        runner = self.model_runner
+        if runner.supports_mm_inputs and runner.is_first_pp_rank:
+            with set_current_vllm_config(self.vllm_config):
+                backend = current_platform.hwplugin_backend
+                vision.try_an_image(self.vllm_config, runner.model_state.encoder_runner, backend)

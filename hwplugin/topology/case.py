@@ -1,15 +1,16 @@
 """One layout of one model on one kind of device, and what vLLM derives from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hwplugin.hardware.catalogue import record_of
 from hwplugin.hardware.records import BackendRecord, Chip
-from hwplugin.topology.models import modelslim
+from hwplugin.topology.models import converted, modelslim
 from hwplugin.topology.models.model import Experts, Matrix, Model, Split
-from hwplugin.topology.models.quantisation import Format, ceil_div
+from hwplugin.topology.models.quantisation import OUTPUT_HEAD, Format, Scheme, ceil_div
 from hwplugin.topology.serving.layout import Layout
 from hwplugin.topology.serving.options import PACKED_ON_SM120, Options
 from hwplugin.topology.support import SPARSE_ARCHITECTURES
+from hwplugin.topology.usage import DUMMY_WEIGHTS, Weights
 
 AMPERE, HOPPER, BLACKWELL, WORKSTATION_BLACKWELL = 8, 9, 10, 12  # major compute capabilities
 VOCAB_PADDING = 64
@@ -45,7 +46,26 @@ class Case:
     def holds_floats(self) -> bool:
         """Whatever the checkpoint has. vLLM alone makes floats for ModelSlim's dummy weights."""
         is_modelslim = self.model.quantisation == modelslim.METHOD
+        if self.converts and self.options.load_format == DUMMY_WEIGHTS:
+            return True
         return self.hardware.decodes_weights or (is_modelslim and self.hardware.has_vllms_kernels)
+
+    @property
+    def converts(self) -> bool:
+        return self.model.weights in converted.FORMATS and not self.hardware.has_vllms_kernels
+
+    def as_held(self, scheme: Scheme | None, name: str = "") -> Scheme | None:
+        """The form that a stored matrix has on the device. None is floats."""
+        if scheme is None or self.holds_floats:
+            return None
+        if not self.hardware.has_vllms_kernels and name.endswith(("kv_b_proj", OUTPUT_HEAD)):
+            return None
+        if not self.converts:
+            return scheme
+        if self.model.weights is Weights.FP8:
+            return Scheme(Format.INT, 8, scale_bytes=self.dtype_bytes)
+        scale_bytes = self.dtype_bytes * (1 + scheme.has_zeros)
+        return replace(scheme, scale_bytes=scale_bytes, regroups=True)
 
     @property
     def generation(self) -> int | None:

@@ -30,10 +30,10 @@ def known_models() -> list[KnownModel]:
     dense = Usage(mla_kernels="auto", dcp_merge="auto", has_launch_mode=False)
     mla = replace(dense, is_mla=True)
     sparse = replace(mla, is_sparse=True, has_our_indexer=True)
-    hybrid = replace(dense, is_hybrid=True)
+    hybrid = replace(dense, is_hybrid=True, has_delta_net=True)
 
-    def quantised(usage: Usage) -> Usage:
-        return replace(usage, weights=Weights.OTHER)
+    def quantised(usage: Usage, weights: Weights = Weights.FP8) -> Usage:
+        return replace(usage, weights=weights)
 
     rows: Mapping[str, tuple[str, Usage]] = {
         "DeepSeek-V3 and R1, as published in FP8": ("deepseek-ai/DeepSeek-V3", quantised(mla)),
@@ -54,15 +54,17 @@ def known_models() -> list[KnownModel]:
         ),
         "GLM-5 in bf16": ("", sparse),
         "GLM-5 in FP8": ("zai-org/GLM-5-FP8", quantised(sparse)),
-        "gpt-oss": ("openai/gpt-oss-120b", quantised(dense)),
-        "Kimi-K2.5": ("moonshotai/Kimi-K2.5", quantised(mla)),
-        "Kimi-K3": ("moonshotai/Kimi-K3", quantised(replace(mla, is_hybrid=True))),
+        "gpt-oss, as published in MXFP4": ("openai/gpt-oss-120b", quantised(dense, Weights.OTHER)),
+        "gpt-oss, converted to bf16": ("", dense),
+        "Kimi-K2.5": ("moonshotai/Kimi-K2.5", quantised(mla, Weights.INT4)),
+        "Kimi-K3": ("moonshotai/Kimi-K3", quantised(replace(mla, is_hybrid=True), Weights.OTHER)),
         "Llama 3": ("meta-llama/Meta-Llama-3.1-70B", dense),
         "MiniMax-M2.5": ("MiniMaxAI/MiniMax-M2.5", quantised(dense)),
         "Mixtral": ("mistralai/Mixtral-8x7B-v0.1", dense),
         "Qwen3, dense and MoE, in bf16": ("Qwen/Qwen3-235B-A22B", dense),
         "Qwen3 in FP8": ("Qwen/Qwen3-235B-A22B-FP8", quantised(dense)),
         "Qwen3 in ModelSlim W8A8 or W4A8": ("", replace(dense, weights=Weights.MODELSLIM)),
+        "Qwen3-VL": ("Qwen/Qwen3-VL-30B-A3B-Instruct", dense),
         "Qwen3.5 and Qwen3-Next": ("Qwen/Qwen3.5-397B-A17B", hybrid),
         "Qwen3-Embedding, and BERT embedding and reranking models": (
             "",

@@ -21,10 +21,20 @@ BACKENDS = tuple(backend.value for backend in RECORDS)
 SPARSE_ARCHITECTURES = frozenset(
     {"DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel", "DeepSeekMTPModel"}
 )
-PORTABLE_DRAFT_METHODS = ("ngram", "ngram_gpu", "mtp")
+# Those whose linear layers are Gated DeltaNet, and which need no model state of their own.
+DELTA_NET_ARCHITECTURES = frozenset(
+    {
+        "Qwen3NextForCausalLM",
+        *("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"),
+        *("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"),
+    }
+)
+EAGLE3_METHOD = "eagle3"
+PORTABLE_DRAFT_METHODS = ("ngram", "ngram_gpu", "mtp", EAGLE3_METHOD)
 
 ENGINE, EMULATED, COMPILED, STOCK, UNTESTED, REFUSED, ABSENT = Level
 USE_CUDA = "Serve it on the CUDA backend."
+TEXT_ALONE = "Pass --language-model-only to serve its text alone, or serve it on the CUDA backend."
 _OTHER_DEVICE = "Serve it on another kind of device."
 _NO_CACHE_TYPE = "Remove --kv-cache-dtype."
 
@@ -70,6 +80,16 @@ def _has_other_drafts(usage: Usage) -> bool:
     )
 
 
+def _portable_draft_method(usage: Usage) -> str | None:
+    return None if usage.drafts is None or _has_other_drafts(usage) else usage.drafts.method
+
+
+def _is_other_block_size(usage: Usage, only: int) -> bool:
+    """Beside linear layers, vLLM multiplies it until a page holds a state."""
+    size = usage.block_size or only
+    return size % only != 0 if usage.is_hybrid else size != only
+
+
 def _moves_experts_over_gpu_links(usage: Usage) -> bool:
     has_gpu_eplb = usage.has_eplb and usage.eplb_communicator not in (None, "torch_gloo")
     return has_gpu_eplb or usage.all2all_backend != DEFAULT_ALL_TO_ALL
@@ -79,7 +99,7 @@ def _other_block_size(only: int) -> Feature:
     return _feature(
         Ability.OTHER_BLOCK_SIZE,
         f"a block size other than {only}",
-        lambda usage: usage.block_size not in (None, only),
+        functools.partial(_is_other_block_size, only=only),
         "Remove --block-size.",
     )
 
@@ -115,7 +135,7 @@ def _beyond(limits: Limits) -> tuple[Feature, ...]:
 # Models
 DENSE = _feature(
     Ability.DENSE,
-    "dense and MoE models, with sliding windows and soft caps",
+    "dense and MoE models, with sliding windows, soft caps and sinks",
     lambda usage: not usage.is_mla,
     _OTHER_DEVICE,
 )
@@ -134,10 +154,22 @@ OTHER_SPARSE_MLA = _feature(
     lambda usage: usage.is_sparse and not usage.has_our_indexer,
     USE_CUDA,
 )
+UNEVEN_HEADS = _feature(
+    Ability.UNEVEN_HEADS,
+    "keys and values of different sizes without MLA, as in MiMo-V2",
+    lambda usage: usage.has_uneven_heads and not usage.is_mla,
+    USE_CUDA,
+)
+DELTA_NET = _feature(
+    Ability.DELTA_NET,
+    "Gated DeltaNet: Qwen3.5 and Qwen3-Next",
+    lambda usage: usage.is_hybrid and usage.has_delta_net,
+    USE_CUDA,
+)
 HYBRID = _feature(
     Ability.HYBRID,
-    "models with Mamba or linear-attention layers",
-    lambda usage: usage.is_hybrid,
+    "other models with Mamba or linear-attention layers, such as Kimi-K3",
+    lambda usage: usage.is_hybrid and not usage.has_delta_net,
     USE_CUDA,
 )
 ENCODER_DECODER = _feature(
@@ -149,7 +181,14 @@ ENCODER_DECODER = _feature(
 POOLING = _feature(
     Ability.POOLING, "embedding and other pooling models", lambda usage: usage.is_pooling, USE_CUDA
 )
-MEDIA = _feature(Ability.MEDIA, "images, audio or video in a request", remedy="Send text alone.")
+IMAGES = _feature(Ability.IMAGES, "images in a request", remedy="Send text alone.")
+TWO_WAY_IMAGES = _feature(
+    Ability.TWO_WAY_IMAGES,
+    "image tokens that attend to later ones, as in Gemma 3 and 4",
+    lambda usage: usage.has_two_way_images,
+    TEXT_ALONE,
+)
+MEDIA = _feature(Ability.MEDIA, "audio or video in a request", remedy="Send text or images.")
 
 # Precision
 FLOAT32 = _feature(
@@ -167,11 +206,23 @@ MODELSLIM = _feature(
     lambda usage: usage.weights is Weights.MODELSLIM,
     "Serve it on Ascend, or use another of the model's checkpoints.",
 )
+INT4 = _feature(
+    Ability.INT4,
+    "int4 checkpoints: compressed-tensors, GPTQ and AWQ",
+    lambda usage: usage.weights is Weights.INT4,
+    "Use another of the model's checkpoints.",
+)
+FP8 = _feature(
+    Ability.FP8,
+    "FP8 checkpoints",
+    lambda usage: usage.weights is Weights.FP8,
+    "Use another of the model's checkpoints.",
+)
 OTHER_QUANTISATION = _feature(
     Ability.OTHER_QUANTISATION,
-    "FP8, AWQ, GPTQ or other quantised checkpoints",
+    "other quantisation, such as MXFP4, NVFP4, GPTQ with desc_act, or quantising at start-up",
     lambda usage: usage.weights is Weights.OTHER,
-    "Use the model's bf16 or ModelSlim checkpoint, or on Ascend a compressed-tensors W8A8 one.",
+    "Use a bf16, FP8, int4, dynamic W8A8 or ModelSlim checkpoint of the model.",
 )
 QUANTISED_MLA_CACHE = _feature(
     Ability.QUANTISED_MLA_CACHE,
@@ -193,16 +244,40 @@ SAMPLING = _feature(
 DRAFTS = _feature(
     Ability.DRAFTS,
     "n-gram and MTP speculation",
-    lambda usage: usage.drafts is not None and not _has_other_drafts(usage),
+    lambda usage: _portable_draft_method(usage) not in (None, EAGLE3_METHOD),
+    "Remove --speculative-config.",
+)
+EAGLE3 = _feature(
+    Ability.EAGLE3,
+    "EAGLE-3 speculation",
+    lambda usage: _portable_draft_method(usage) == EAGLE3_METHOD,
     "Remove --speculative-config.",
 )
 OTHER_DRAFTS = _feature(
     Ability.OTHER_DRAFTS,
-    "speculation other than n-gram and single-module MTP, with the default sampling of drafts",
+    "speculation other than n-gram, EAGLE-3 and single-module MTP, with default sampling",
     _has_other_drafts,
-    "Give --speculative-config the method ngram or mtp, and no option on sampling or verifying.",
+    "Give --speculative-config the method ngram, mtp or eagle3, and no option on sampling or "
+    "verifying.",
 )
-LORA = _feature(Ability.LORA, "LoRA", lambda usage: usage.has_lora, "Remove --enable-lora.")
+LORA = _feature(
+    Ability.LORA,
+    "LoRA for dense models",
+    lambda usage: usage.has_lora and not (usage.has_experts or usage.is_mla),
+    "Remove --enable-lora.",
+)
+LORA_WITH_EXPERTS = _feature(
+    Ability.LORA_WITH_EXPERTS,
+    "LoRA for MoE or MLA models",
+    lambda usage: usage.has_lora and (usage.has_experts or usage.is_mla),
+    "Remove --enable-lora, and merge the adapter into the model.",
+)
+REPLAYED_STATES = _feature(
+    Ability.REPLAYED_STATES,
+    "ReplaySSM",
+    lambda usage: usage.replays_states,
+    "Remove --use-replayssm.",
+)
 SLEEP = _feature(
     Ability.SLEEP, "sleep mode", lambda usage: usage.has_sleep_mode, "Remove --enable-sleep-mode."
 )

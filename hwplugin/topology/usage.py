@@ -17,6 +17,8 @@ class Weights(Enum):
     PLAIN = auto()
     DYNAMIC_W8A8 = auto()
     MODELSLIM = auto()
+    INT4 = auto()
+    FP8 = auto()
     OTHER = auto()
 
 
@@ -38,7 +40,11 @@ class Usage:
     is_mla: bool = False
     is_sparse: bool = False
     has_our_indexer: bool = False
+    has_uneven_heads: bool = False
+    has_two_way_images: bool = False
+    has_experts: bool = False
     is_hybrid: bool = False
+    has_delta_net: bool = False
     is_encoder_decoder: bool = False
     is_pooling: bool = False
     weights: Weights = Weights.PLAIN
@@ -51,6 +57,7 @@ class Usage:
     drafts: Drafts | None = None
     has_graphs: bool = False
     has_lora: bool = False
+    replays_states: bool = False
     has_sleep_mode: bool = False
     offloads_weights: bool = False
     transfers_cache: bool = False

@@ -65,6 +65,18 @@ def start_npu_engine(npu, tmp_path_factory):
     return _launcher(serve, npu, tmp_path_factory)
 
 
+@pytest.fixture(params=["host", "npu"])
+def portable(request):
+    """Each backend that has no kernels of vLLM's, in its finest type."""
+    from tests.e2e.portable import Portable
+
+    if request.param == "npu":
+        return Portable(*map(request.getfixturevalue, ("start_npu_engine", "npu")))
+    if request.config.getoption("--backend") != "host":
+        pytest.skip("tests the host backend")
+    return Portable(*map(request.getfixturevalue, ("start_engine", "target")))
+
+
 @pytest.fixture(scope="session")
 def start_node(target, tmp_path_factory):
     """`node = start_node(model, *flags, host=host, **environment)`."""

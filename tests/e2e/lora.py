@@ -11,11 +11,11 @@ SPREAD = 0.08
 MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
-def write(model, root):
+def write(model, root, seed=0):
     """The folders of the adapter and of the merged model."""
     adapter, merged = root / "adapter", shutil.copytree(model, root / "merged")
     weights, factors = load_file(model / "model.safetensors"), {}
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     for name, weight in sorted(weights.items()):
         if (module := name.removesuffix(".weight")).endswith(MODULES):
             down = SPREAD * torch.randn(RANK, weight.shape[1], generator=generator)

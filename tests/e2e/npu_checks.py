@@ -86,11 +86,11 @@ def assert_sparse_parity(engine, npu, model, operators):
     assert mean_gap(engine, reference, PROMPTS[2:]) > 2 * SWAPPED_TOKENS_TOLERANCE
 
 
-def operators_in_a_steady_step(engine, batch, prompt_length=3, new_tokens=12):
+def operators_in_a_steady_step(engine, batch, prompt_length=3, new_tokens=12, **options):
     """For each rank. The one host sync of a step must be vLLM's wait for the output."""
     engine.ask_workers("watch_steps")
     prompts = parity.random_prompts([prompt_length] * batch, VOCAB_SIZE)
-    engine.choices(prompts, temperature=0, ignore_eos=True, max_tokens=new_tokens)
+    engine.choices(prompts, temperature=0, ignore_eos=True, max_tokens=new_tokens, **options)
     ranks = engine.ask_workers("watched_steps")
     assert [rank["waits per step"] for rank in ranks] == [1] + [0] * (len(ranks) - 1)
     steps = [[step[1:] for step in rank["steady"] if step[0] == batch] for rank in ranks]

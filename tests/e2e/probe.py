@@ -16,6 +16,7 @@ from hwplugin.kernels.mla.tune_file import tuned_card
 from hwplugin.patch.catalogue import WORKER_PATCHES
 from tests.e2e.dcp_probe import DcpProbe
 from tests.e2e.kernel_probe import KernelProbe
+from tests.e2e.model_probe import ModelProbe
 from tests.e2e.npu_probe import NpuProbe
 from tests.e2e.quantised.probe import QuantisedProbe
 
@@ -24,7 +25,7 @@ HOLES = 4096
 HOLE_BYTES = 32 << 10
 
 
-class Probe(DcpProbe, KernelProbe, NpuProbe, QuantisedProbe):
+class Probe(DcpProbe, KernelProbe, ModelProbe, NpuProbe, QuantisedProbe):
     def _attention_layers(self):
         layers = self.vllm_config.compilation_config.static_forward_context.values()
         return [layer for layer in layers if hasattr(layer, "attn_backend")]
@@ -139,3 +140,11 @@ class WorkerWithFaultyKernelOnRankOne(HostWorker):
 class WorkerWithFaultyTilingsOnRankOne(WorkerWithFaultyKernelOnRankOne):
     def is_faulty(self):
         return super().is_faulty() and bool(tuned_card(self.device).tuned)
+
+
+class WorkerWhoseTowerNeedsCuda(HostWorker):
+    def load_model(self, **options):
+        from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
+
+        with mock.patch.object(MMEncoderAttention, "forward", MMEncoderAttention._forward_fa):
+            super().load_model(**options)

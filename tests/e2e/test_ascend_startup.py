@@ -6,16 +6,16 @@ import sys
 
 from tests.e2e.test_startup import CONFIGURE, run
 
-W4A16 = {"config_groups": {"g": {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 4}}}}
-QUANTISED = "other quantised checkpoints"
+QUANTISED = "other quantisation"
 REFUSED_ON_ASCEND = (
-    (QUANTISED, {"quant_method": "fp8", "activation_scheme": "dynamic"}),
-    (QUANTISED, {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}),
     (
         QUANTISED,
-        {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True},
+        {"quant_method": "gptq", "bits": 8, "group_size": 128, "desc_act": False, "sym": True},
     ),
-    (QUANTISED, {"quant_method": "compressed-tensors", "format": "pack-quantized", **W4A16}),
+    (
+        QUANTISED,
+        {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True, "sym": True},
+    ),
     ("float32", {"dtype": "float32"}),
     ("a quantised KV cache", {"kv_cache_dtype": "fp8"}),
     ("a block size other than 128", {"block_size": 16}),

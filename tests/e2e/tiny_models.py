@@ -59,7 +59,33 @@ _SPARSE = {
     "index_head_dim": 128,
 }
 _GROUPED_QUERIES = {"num_key_value_heads": 2, "head_dim": 128}
+_DELTA_NET = {
+    **_GROUPED_QUERIES,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "linear_attention", "linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 48,
+    "max_position_embeddings": 1024,
+}
+_SHARED_EXPERT = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
 _CONFIGS = {
+    "qwen3_next": _DELTA_NET | _SHARED_EXPERT,
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT | {"head_dim": 256},
+    "gpt_oss": {
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "sliding_window": 24,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 64,
+    },
     "deepseek_v2": {
         **_DEEPSEEK,
         "q_lora_rank": None,

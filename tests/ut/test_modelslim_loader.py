@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from hwplugin.errors import HwpluginError
-from hwplugin.portable.quantised.integers import Form, IntegerMatrix
+from hwplugin.portable.quantised.integers import Form, Holding, IntegerMatrix
 from hwplugin.portable.quantised.modelslim_config import ModelSlimConfig
 from hwplugin.portable.quantised.modelslim_files import Checkpoint
 from hwplugin.portable.quantised.modelslim_loader import translate
@@ -24,7 +24,7 @@ def load(folder, kind, form=None, layer=LAYER, **changes):
     for name, tensor in present.items():
         save_file({name: tensor}, folder / name)
     model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([torch.nn.Linear(1, 1)])})
-    model.stored_forms = {LAYER: form}
+    model.holdings = {LAYER: Holding(form)} if form else {}
     checkpoint = Checkpoint(description, [str(folder / name) for name in present])
     loaded = translate(reversed(present.items()), checkpoint, model)
     return {name.removeprefix(f"{layer}."): tensor for name, tensor in loaded}

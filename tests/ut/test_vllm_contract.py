@@ -41,6 +41,8 @@ MLA_LAYERS = (
 )
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _BLOCK_TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
+_DELTA_NET = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
+_LORA = "vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase"
 # Each private name that we use or override, and the module or class whose source defines it.
 PRIVATE_NAMES = {
     "_apply_lora_projection": "vllm.model_executor.layers.attention:MLAAttention",
@@ -55,11 +57,16 @@ PRIVATE_NAMES = {
     "_match_cos_sin_cache_dtype": "vllm.model_executor.layers.rotary_embedding.base",
     "_maybe_get_memory_pool_context": _WORKER,
     "_num_dirty_rows": _BLOCK_TABLES,
+    "_output_projection": _DELTA_NET,
     "_prepare_weights": "vllm.model_executor.model_loader.default_loader:DefaultModelLoader",
     "_run_in_subprocess": "vllm.model_executor.models.registry",
     "_sample_random": "vllm.v1.worker.gpu.sample.sampler:Sampler",
+    "_sampler_indices": _LORA,
+    "_select_full_linear_output": _LORA,
     "_sliding_window_reach": _BLOCK_TABLES,
     "_slot_mapping_enabled": _BLOCK_TABLES,
+    "_token_lora_indices": _LORA,
+    "_update_base_metadata": _LORA,
     "_validate_triton": _WORKER,
     "_verify": "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler",
     "_vllm_config": "vllm.model_executor.layers.attention:MLAAttention",

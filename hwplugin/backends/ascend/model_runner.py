@@ -10,6 +10,10 @@ def can_read_host_memory() -> bool:
     return False
 
 
+def skip_triton_warm_up(runner: object, model_config: object) -> None:
+    pass
+
+
 class NPUModelRunner(PluginModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)

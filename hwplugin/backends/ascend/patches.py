@@ -68,6 +68,14 @@ PATCHES = (
         reason="vLLM takes pinned memory to be readable in place, and an NPU needs a copy.",
         removable_when="a platform can say so.",
     ),
+    _ascend_patch(
+        name="no-triton-warm-up",
+        target="vllm.model_executor.warmup.kernel_warmup:qwen_triton_warmup",
+        replacement=f"{_OURS}.model_runner:skip_triton_warm_up",
+        signature="(runner, model_config)",
+        reason="It launches the Triton kernels of Gated DeltaNet, which our layer does not use.",
+        removable_when="it obeys enable_jit_warmup.",
+    ),
     _operator_patch(
         name="npu-grouped-routing",
         target="vllm.model_executor.layers.fused_moe.router.grouped_topk_router:grouped_topk",
@@ -108,6 +116,7 @@ INSTALLS = Installs(
     attention_backends=(ASCEND_ATTENTION, ASCEND_MLA, ASCEND_SPARSE_MLA),
     layers=(
         _ours("UnquantizedFusedMoEMethod", "fused.moe.AscendMoEMethod"),
+        _ours("MMEncoderAttention", "attn.vision.AscendVisionAttention"),
         _ours("SiluAndMul", "fused.layers.AscendSiluAndMul"),
         _ours("RotaryEmbedding", "fused.layers.AscendRotary"),
         _ours("Llama3RotaryEmbedding", "fused.layers.AscendLlama3Rotary"),

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-    from hwplugin.portable.quantised.integers import Form
+    from hwplugin.portable.quantised.integers import Holding
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -108,16 +108,23 @@ class AscendPlatform(PortablePlatform):
         is_pooling = getattr(vllm_config.model_config, "runner_type", None) == "pooling"
         if envs.ASCEND_GRAPHS.get() and not is_pooling:
             vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
-        if not vllm_config.cache_config.user_specified_block_size:
-            vllm_config.cache_config.block_size = contracts.BLOCK_SIZE
+        cache = vllm_config.cache_config
+        if not cache.user_specified_block_size and cache.block_size % contracts.BLOCK_SIZE:
+            cache.block_size = contracts.BLOCK_SIZE
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from hwplugin.common.attn.selection import has_our_indexer
 
         super().check_and_update_config(vllm_config)
-        # Layers of different cache groups would share memory, which each splits in its own way.
-        vllm_config.scheduler_config.disable_hybrid_kv_cache_manager = True
+        # Layers of different cache groups share memory, which takes a layout by page. Only a
+        # model with linear layers cannot do without them.
+        if not vllm_config.model_config or not vllm_config.model_config.is_hybrid:
+            vllm_config.scheduler_config.disable_hybrid_kv_cache_manager = True
         if vllm_config.speculative_config and not has_our_indexer(vllm_config.model_config):
             logger.info_once(
                 "hwplugin turns asynchronous scheduling off: dense attention takes its lengths "
@@ -129,7 +136,9 @@ class AscendPlatform(PortablePlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        """It is 128 on every path."""
+        """It is 128, or the multiple of that whose page also holds a linear layer's state."""
+        if vllm_config.model_config and vllm_config.model_config.is_hybrid:
+            super().update_block_size_for_backend(vllm_config)
 
     @classmethod
     def choose_cached_attention(cls, layer: "AttentionSelectorConfig") -> str:
@@ -143,11 +152,11 @@ class AscendPlatform(PortablePlatform):
 
     @classmethod
     def get_integer_method(
-        cls, layer: torch.nn.Module, form: "Form"
+        cls, layer: torch.nn.Module, stored: "Holding"
     ) -> "QuantizeMethodBase | None":
         from hwplugin.backends.ascend.fused.integers import method_for
 
-        return method_for(layer, form)
+        return method_for(layer, stored)
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:

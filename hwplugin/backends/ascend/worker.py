@@ -49,7 +49,8 @@ class AscendWorker(PortableWorker):
         elements = self.chip.limits.most_cache_elements
         if elements is None:
             return available
-        layers = self.model_config.get_num_layers(self.parallel_config)
+        # Linear layers share the memory of those that attend.
+        layers = self.model_config.get_num_layers_by_block_type(self.parallel_config) or 1
         most = layers * elements * self.model_config.dtype.itemsize
         if available > most:
             logger.info(

@@ -1,6 +1,5 @@
 """Puts vLLM's own config to the capability table, before any worker starts."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -13,7 +12,8 @@ from hwplugin.patch.platform import MODELSLIM
 from hwplugin.topology import support
 from hwplugin.topology.checks import merges
 from hwplugin.topology.machines.smi import installed_chip
-from hwplugin.topology.models.config import MODELSLIM_FILE
+from hwplugin.topology.models import converted
+from hwplugin.topology.models.config import MODELSLIM_FILE, Section
 from hwplugin.topology.serving.options import DEFAULT_DRAFT_SAMPLING, PLAIN_CACHES
 from hwplugin.topology.usage import DUMMY_WEIGHTS, Drafts, Usage, Weights
 
@@ -38,11 +38,16 @@ def usage_of(config: "VllmConfig") -> Usage:
     cache = config.cache_config
     parallel = config.parallel_config
     offload = config.offload_config
+    value_size = getattr(model.hf_text_config, "v_head_dim", None)
     return Usage(
         is_mla=model.use_mla,
         is_sparse=bool(getattr(model.hf_text_config, "index_topk", None)),
         has_our_indexer=has_our_indexer(model),
+        has_uneven_heads=value_size not in (None, model.get_head_size()),
+        has_two_way_images=model.is_mm_prefix_lm,
+        has_experts=model.is_moe,
         is_hybrid=model.is_hybrid or model.is_attention_free,
+        has_delta_net=model.architecture in support.DELTA_NET_ARCHITECTURES,
         is_encoder_decoder=model.is_encoder_decoder,
         is_pooling=model.runner_type == "pooling",
         weights=_weights(config),
@@ -54,6 +59,7 @@ def usage_of(config: "VllmConfig") -> Usage:
         drafts=_drafts(config),
         has_graphs=bool(config.compilation_config.cudagraph_mode),
         has_lora=config.lora_config is not None,
+        replays_states=cache.use_replayssm,
         has_sleep_mode=model.enable_sleep_mode,
         offloads_weights=bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
         transfers_cache=bool(config.kv_transfer_config or cache.kv_offloading_size),
@@ -102,18 +108,5 @@ def _weights(config: "VllmConfig") -> Weights:
         return Weights.MODELSLIM
     if not model.quantization:
         return Weights.PLAIN
-    if model.quantization != "compressed-tensors":
-        return Weights.OTHER
-    settings = model.model_arch_config.quantization_config or {}
-    groups = (settings.get("config_groups") or {}).values()
-    is_w8a8 = not settings.get("kv_cache_scheme") and all(map(_is_dynamic_int8, groups))
-    return Weights.DYNAMIC_W8A8 if is_w8a8 else Weights.OTHER
-
-
-def _is_dynamic_int8(group: Mapping[str, Mapping[str, object] | None]) -> bool:
-    weights = group.get("weights") or {}
-    inputs = group.get("input_activations") or {}
-    return bool(inputs.get("dynamic")) and all(
-        (side.get("type"), side.get("num_bits"), side.get("symmetric", True)) == ("int", 8, True)
-        for side in (weights, inputs)
-    )
+    settings = model.model_arch_config.quantization_config
+    return converted.weights_of(Section(settings)) if settings else Weights.OTHER

@@ -27,6 +27,8 @@ EXPERTS, GROUPS, TOP_GROUPS, TOP_K = 256, 8, 4, 8
 UNUSED_SLOT = 8.0
 INT8_PEAK = 127
 INT4_PEAK = 7
+INT4_GROUPS = (HIDDEN, 128, 32)  # of ModelSlim, of GPTQ and AWQ, and of Kimi-K2.5
+PATCHES = (196, 4, 64)  # of each image
 
 
 def _npu(name: str, *arguments: Any) -> Any:
@@ -56,6 +58,34 @@ def _gqa(as_graphs_do: bool, device: torch.device, dtype: torch.dtype) -> Iterat
     call = _npu("paged_gqa", query, *_halves(cache, HEAD_DIM), table, problems.SCALE)
     output, _ = _attend(call, problems.QUERY_ENDS, as_graphs_do)
     yield gaps.relative("output", output, expected, dtype)
+
+
+def _vision(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
+    parts = [normal(dtype, sum(PATCHES), problems.HEADS, HEAD_DIM) for _ in range(3)]
+    ends = list(itertools.accumulate(PATCHES))
+    actual = _npu("attend_both_ways", *parts, _npu("Lengths", ends, ends), problems.SCALE)
+    images = zip(*(part.split(PATCHES) for part in parts), strict=True)
+    expected = [problems.attention(q, k, v, causal=False)[0] for q, k, v in images]
+    yield gaps.relative("output", actual, torch.cat(expected), dtype)
+
+
+def _interleaved_cache(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
+    """Beside linear layers, the keys' cache and the values' overlap. Both operators meet that."""
+    from hwplugin.backends.ascend.attn import paging  # imports torch_npu
+
+    length = PAGE + PAGE // 2
+    query = normal(dtype, length, problems.HEADS, HEAD_DIM)
+    key = normal(dtype, length, 1, HEAD_DIM)
+    value = normal(dtype, length, 1, HEAD_DIM)
+    memory = torch.zeros(2, 2 * PAGE, 2 * HEAD_DIM, dtype=dtype, device=device)
+    caches = paging.interleave_cache(memory, 1, HEAD_DIM)
+    slots = paging.interleaved_slots(torch.arange(length) + 2 * PAGE)
+    _npu("write_cache", key, value, *caches, slots)
+    table = paging.interleaved_table(torch.ones(1, 1, dtype=torch.int32), 2 * PAGE)
+    call = _npu("paged_gqa", query, *caches, table, problems.SCALE)
+    actual, _ = call(_npu("Lengths", [length], [length]))
+    expected, _ = problems.attention(query, key, value, causal=True)
+    yield gaps.relative("output", actual, expected, dtype)
 
 
 def _mla_prefill(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
@@ -232,31 +262,38 @@ def _int8_experts(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
 
 
 def _weight_only_problem(
-    dtype: torch.dtype, peak: int, *shape: int
+    dtype: torch.dtype, peak: int, groups: int, *shape: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Integers, their scales and offsets, and the floats that they stand for."""
+    """Integers, scales and offsets as the operators take them, and the floats they stand for."""
     weight = torch.randint(-peak - 1, peak + 1, (*shape, HIDDEN), dtype=torch.int8)
-    scale = ((torch.rand(shape) + 1) / (peak * HEAD_DIM)).to(dtype)
-    offset = torch.randint(-peak, peak, shape).to(dtype)
-    return weight, scale, offset, (weight + offset.float()[..., None]) * scale.float()[..., None]
+    scale = ((torch.rand(*shape, groups) + 1) / (peak * HEAD_DIM)).to(dtype)
+    offset = torch.randint(-peak, peak, scale.shape).to(dtype)
+    shifted = weight.unflatten(-1, (groups, -1)) + offset.float()[..., None]
+    floats = (shifted * scale.float()[..., None]).flatten(-2)
+    if peak == INT4_PEAK:
+        weight = _npu("int4_words", weight[..., 1::2, :] << 4 | weight[..., ::2, :] & 0xF)
+    return weight, scale.mT.squeeze(-2).contiguous(), offset.mT.squeeze(-2).contiguous(), floats
 
 
-def _weight_only_linear(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
+def _group_counts(peak: int) -> list[int]:
+    return [HIDDEN // size for size in (INT4_GROUPS if peak == INT4_PEAK else (HIDDEN,))]
+
+
+def _weight_only_linear(peak: int, device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
     x = normal(dtype, TOKENS, HIDDEN)
-    *parts, floats = _weight_only_problem(dtype, INT8_PEAK, problems.EXPERT_WIDTH)
-    yield gaps.relative(
-        "output", _npu("weight_only_linear", x, *parts), x.float() @ floats.T, dtype
-    )
+    for groups in _group_counts(peak):
+        *parts, floats = _weight_only_problem(dtype, peak, groups, problems.EXPERT_WIDTH)
+        actual = _npu("weight_only_linear", x, *parts)
+        yield gaps.relative("output", actual, x.float() @ floats.T, dtype)
 
 
 def _weight_only_experts(peak: int, device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
     x, counts = normal(dtype, TOKENS, HIDDEN), torch.tensor(problems.EXPERT_ROWS)
     shape = (len(counts), problems.EXPERT_WIDTH)
-    weight, scale, offset, floats = _weight_only_problem(dtype, peak, *shape)
-    if peak == INT4_PEAK:
-        weight = _npu("int4_words", weight[:, 1::2] << 4 | weight[:, ::2] & 0xF)
-    actual = _npu("weight_only_grouped_linear", x, weight, scale, offset, counts)
-    yield gaps.relative("output", actual, problems.by_expert(x, floats), dtype)
+    for groups in _group_counts(peak):
+        *parts, floats = _weight_only_problem(dtype, peak, groups, *shape)
+        actual = _npu("weight_only_grouped_linear", x, *parts, counts)
+        yield gaps.relative("output", actual, problems.by_expert(x, floats), dtype)
 
 
 CHECKS: Mapping[str, Check] = MappingProxyType(
@@ -268,6 +305,8 @@ CHECKS: Mapping[str, Check] = MappingProxyType(
         "npu_scatter_pa_kv_cache": _cache_write,
         "npu_fused_infer_attention_score:gqa": partial(_gqa, False),
         "npu_fused_infer_attention_score:mla": _mla_prefill,
+        "npu_fused_infer_attention_score:vision": _vision,
+        "npu_fused_infer_attention_score:interleaved": _interleaved_cache,
         "npu_fused_infer_attention_score:graph": partial(_gqa, True),
         "npu_fused_infer_attention_score_v2:mla": partial(_mla_decode, False, False),
         "npu_fused_infer_attention_score_v2:lse": partial(_mla_decode, True, False),
@@ -282,7 +321,8 @@ CHECKS: Mapping[str, Check] = MappingProxyType(
         "npu_moe_token_unpermute": _unpermute,
         "npu_dynamic_quant+npu_quant_matmul": _int8_linear,
         "npu_dynamic_quant+npu_grouped_matmul": _int8_experts,
-        "npu_weight_quant_batchmatmul": _weight_only_linear,
+        "npu_weight_quant_batchmatmul:int8": partial(_weight_only_linear, INT8_PEAK),
+        "npu_weight_quant_batchmatmul:int4": partial(_weight_only_linear, INT4_PEAK),
         "npu_grouped_matmul:int8-weights": partial(_weight_only_experts, INT8_PEAK),
         "npu_grouped_matmul:int4-weights": partial(_weight_only_experts, INT4_PEAK),
         # What serves the shapes that the operators do not take.

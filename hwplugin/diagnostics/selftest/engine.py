@@ -81,11 +81,19 @@ def save_random_model(folder: Path, model_type: str, settings: Mapping[str, Any]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for key, tensor in model.state_dict().items():
-        # These start as zeros and ones, which would hide their being ignored.
-        if key.endswith("e_score_correction_bias") or "norm" in key:
-            tensor += 0.1 * torch.randn_like(tensor)
+    spread_out(model)
     model.save_pretrained(folder)
+
+
+def spread_out(model: torch.nn.Module) -> None:
+    """Some tensors start at values that would hide their being ignored."""
+    for key, tensor in model.state_dict().items():
+        if key.endswith("bias") or "norm" in key:
+            tensor += 0.1 * torch.randn_like(tensor)
+        if key.endswith("A_log"):  # so that some heads remember hundreds of tokens
+            tensor.copy_(torch.linspace(-6, 0, len(tensor)))
+        if key.endswith("sinks"):
+            tensor += torch.linspace(0, 3, len(tensor))
 
 
 def random_prompts(lengths: Iterable[int], vocab_size: int, seed: int = 0) -> list[list[int]]:

@@ -8,6 +8,7 @@ from hwplugin.hardware.catalogue import PORTABLE, WITH_TRITON
 from hwplugin.hardware.records import Backend
 from hwplugin.patch.platform import distributed, requests
 from hwplugin.patch.registry import Registration, apply_patches
+from hwplugin.topology.models import converted
 
 TRITON_MLA = Registration(
     "HWPLUGIN_TRITON_MLA",
@@ -49,6 +50,9 @@ SHARED_ATTENTION_BACKENDS = (
 MODELSLIM = Registration(
     "ascend", "hwplugin.portable.quantised.modelslim_config.ModelSlimConfig", PORTABLE
 )
+CONVERTED = Registration(
+    converted.METHOD, "hwplugin.portable.quantised.converted_config.ConvertedConfig", PORTABLE
+)
 
 PATCHES = (*distributed.STORE_PATCHES, distributed.RAY_SETTINGS, requests.DEAD_ENDS)
 RAY_PATCHES = (distributed.RAY_STORE,)
@@ -68,8 +72,9 @@ def activate(backend: Backend) -> None:
     for attention in ATTENTION_BACKENDS:
         if backend in attention.backends and attention.name not in AttentionBackendEnum.__members__:
             register_backend(attention.name, attention.path)
-    if backend in MODELSLIM.backends:
-        _register_quantisation(MODELSLIM)
+    for quantisation in (MODELSLIM, CONVERTED):
+        if backend in quantisation.backends:
+            _register_quantisation(quantisation)
     # vLLM hashes the value of every variable in this table into its compile-cache key.
     for variable in envs.own_variables():
         if variable.changes_compiled_code:

@@ -4,7 +4,7 @@ from functools import partial
 
 from hwplugin.hardware.catalogue import PORTABLE
 from hwplugin.hardware.records import Backend
-from hwplugin.patch.registry import ABSENT, Patch, Phase
+from hwplugin.patch.registry import ABSENT, Patch, Phase, Registration
 
 BACKENDS = PORTABLE
 _portable_patch = partial(Patch, phase=Phase.WORKER, backends=BACKENDS)
@@ -76,6 +76,14 @@ PATCHES = (
         reason="Its kernel takes raw addresses, which torch cannot follow.",
         removable_when="that kernel takes tensors.",
     ),
+    _portable_patch(
+        name="linear-states",
+        target="vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState",
+        replacement="hwplugin.portable.linear.model_state:DeltaNetModelState",
+        signature="(vllm_config, model, encoder_cache, device)",
+        reason="It moves states with kernels that take raw addresses, which torch cannot follow.",
+        removable_when="a platform can name its model state.",
+    ),
     SAMPLER,
     _portable_patch(
         name="draft-verifier",
@@ -126,4 +134,9 @@ PATCHES = (
     ),
     SOFTMAX_ROUTING,
     SIGMOID_ROUTING,
+)
+LAYERS = (
+    Registration(
+        "QwenGatedDeltaNetAttention", "hwplugin.portable.linear.layer.TorchDeltaNet", BACKENDS
+    ),
 )

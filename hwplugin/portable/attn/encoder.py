@@ -110,8 +110,8 @@ class EncoderMetadataBuilder(AttentionMetadataBuilder):
 
 class EncoderAttentionImpl(TorchAttentionImpl):
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        if self.soft_cap:
-            raise UnsupportedError("This encoder caps its attention logits.", USE_CUDA)
+        if self.soft_cap or self.sinks is not None:
+            raise UnsupportedError("This encoder's attention has a soft cap or sinks.", USE_CUDA)
 
     def forward(
         self,

@@ -1,4 +1,4 @@
-"""Paged grouped-query attention in plain torch, with sliding windows and logit soft caps."""
+"""Paged grouped-query attention in plain torch, with sliding windows, soft caps and sinks."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -91,6 +91,7 @@ class TorchAttentionImpl(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
         **options: Any,
     ) -> None:
         options["alibi_slopes"] = alibi_slopes
@@ -107,6 +108,7 @@ class TorchAttentionImpl(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self.window = sliding_window
         self.soft_cap = logits_soft_cap
+        self.sinks = sinks
 
     def do_kv_cache_update(
         self,
@@ -139,9 +141,8 @@ class TorchAttentionImpl(AttentionImpl):
         self, query: torch.Tensor, kv_cache: torch.Tensor, metadata: Any, output: torch.Tensor
     ) -> None:
         tiles = metadata.tiles_by_window[self.window]
-        paged_attention(
-            query, _slot_rows(kv_cache), tiles, self.scale, output, self.soft_cap, self.decode
-        )
+        options = (self.soft_cap, self.decode, self.sinks)
+        paged_attention(query, _slot_rows(kv_cache), tiles, self.scale, output, *options)
 
 
 class TorchAttentionBackend(RegisteredBackend, AttentionBackend):
@@ -154,6 +155,10 @@ class TorchAttentionBackend(RegisteredBackend, AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
         return True
 
     @classmethod

@@ -1,15 +1,15 @@
 """Reads a ModelSlim checkpoint's tensors by name, and checks each against its type."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-import safetensors
 import torch
 from torch import Tensor
 
 from hwplugin.errors import BadInputError, UnsupportedError
+from hwplugin.portable.quantised.files import Files
 from hwplugin.portable.quantised.integers import IntegerMatrix
 from hwplugin.topology.models import modelslim
-from hwplugin.topology.models.modelslim import DESCRIPTION_FILE, Description, Kind
+from hwplugin.topology.models.modelslim import Description, Kind
 
 # These come with a quantised weight. Its scale and offset say all that they say.
 COMPANIONS = frozenset(
@@ -30,29 +30,25 @@ def damaged(tensor: str, fault: str) -> BadInputError:
     return BadInputError(f"The ModelSlim tensor {tensor} {fault}.", _DAMAGED)
 
 
-class Checkpoint:
-    """A weight and its scales may lie in different files, and in any order."""
+class Checkpoint(Files):
+    damaged = staticmethod(damaged)
 
     def __init__(self, description: Description, files: Iterable[str]) -> None:
+        super().__init__(files)
         self.description = description
-        readers = [safetensors.safe_open(file, framework="pt") for file in files]
-        self._readers: Mapping[str, safetensors.safe_open] = {
-            name: reader for reader in readers for name in reader.offset_keys()
-        }
         for module in description.modules():
-            self._require(f"{module}.weight")
+            self.require(f"{module}.weight")
         if description.rotates_for_drafts:
-            self._require(DRAFT_ROTATION)
+            self.require(DRAFT_ROTATION)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._readers
+    def shapes(self) -> dict[str, tuple[int, ...] | None]:
+        return {module: self._whole_shape(module) for module in self.description.modules()}
 
-    def tensor(self, name: str) -> Tensor:
-        self._require(name)
-        return self._readers[name].get_tensor(name)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._readers[name].get_slice(name).get_shape())
+    def _whole_shape(self, module: str) -> tuple[int, ...] | None:
+        kind, shape = self.description.kind_of(module), self.shape(f"{module}.weight")
+        if kind is Kind.FLOAT:
+            return None
+        return (2 * shape[0], *shape[1:]) if kind is Kind.W4A8 else shape
 
     def first_rows(self, name: str) -> Tensor:
         return self._readers[name].get_slice(name)[:SAMPLED_ROWS]
@@ -103,7 +99,3 @@ class Checkpoint:
                 modelslim.REMEDY,
             )
         return tensor.reshape(rows, 1)
-
-    def _require(self, name: str) -> None:
-        if name not in self:
-            raise damaged(name, f"is in none of the files, though {DESCRIPTION_FILE} calls for it")

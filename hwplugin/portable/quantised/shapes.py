@@ -5,21 +5,24 @@ vLLM's loaders cut a matrix that is too large, and leave part of a layer unwritt
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from torch.nn import Module
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
 
-from hwplugin.portable.quantised.modelslim_config import ModelSlimConfig
-from hwplugin.portable.quantised.modelslim_files import Checkpoint, damaged
-from hwplugin.topology.models.modelslim import Kind, layer_of
+from hwplugin.portable.quantised.config import IntegerConfig
+from hwplugin.portable.quantised.files import Files
+from hwplugin.topology.models.modelslim import layer_of
 
 _EXPERT_OUTPUT = re.compile(r"\.(down_proj|w2)$")
+# The outputs and inputs that each module's tensors stand for. None for floats, which some models
+# pad or reshape as they load.
+Shapes = Mapping[str, tuple[int, ...] | None]
 
 
-def check(model: Module, config: ModelSlimConfig, checkpoint: Checkpoint) -> None:
-    """Reads the files' headers alone. A layer that is stored under another name is passed over."""
+def check(model: Module, config: IntegerConfig, files: Files, shapes: Shapes) -> None:
+    """A layer that is stored under another name is passed over."""
     linears: dict[str, tuple[int | None, int]] = {}
     experts: dict[str, RoutedExperts] = {}
     for layer in model.modules():
@@ -31,20 +34,25 @@ def check(model: Module, config: ModelSlimConfig, checkpoint: Checkpoint) -> Non
             experts |= dict.fromkeys(config.stored_names(layer.layer_name), layer)
 
     counts: Counter[str] = Counter()
-    for module in checkpoint.description.modules():
+    for module, found in shapes.items():
         if module in linears:
-            _require_shape(checkpoint, module, *linears[module])
+            rows, columns = linears[module]
         elif (name := layer_of(module)) in experts:
             counts[name] += 1
             moe = experts[name].moe_config
-            shape = (moe.intermediate_size, moe.hidden_dim)
-            _require_shape(
-                checkpoint, module, *shape[:: -1 if _EXPERT_OUTPUT.search(module) else 1]
-            )
+            rows, columns = moe.intermediate_size, moe.hidden_dim
+            if _EXPERT_OUTPUT.search(module):
+                rows, columns = columns, rows
+        else:
+            continue
+        if found is not None and found != (expected := (rows or found[0], columns)):
+            fault = f"has the shape {found}, and its layer takes {expected}"
+            raise files.damaged(f"{module}.weight", fault)
     for name, count in counts.items():
         moe = experts[name].moe_config
         if count != (needed := moe.num_logical_experts * (2 + moe.is_act_and_mul)):
-            raise damaged(f"{name}.*.weight", f"occurs {count} times, where {needed} are needed")
+            fault = f"occurs {count} times, where {needed} are needed"
+            raise files.damaged(f"{name}.*.weight", fault)
 
 
 def _rows_of_parts(layer: LinearBase, parts: int) -> Iterable[int | None]:
@@ -58,14 +66,3 @@ def _rows_of_parts(layer: LinearBase, parts: int) -> Iterable[int | None]:
     if parts == 1:
         return [sum(sizes)]
     return sizes if len(sizes) == parts else [None] * parts
-
-
-def _require_shape(checkpoint: Checkpoint, module: str, rows: int | None, columns: int) -> None:
-    if checkpoint.description.kind_of(module) is Kind.FLOAT:
-        return  # some models pad or reshape these as they load
-    if rows and checkpoint.description.kind_of(module) is Kind.W4A8:
-        rows //= 2
-    found = checkpoint.shape(f"{module}.weight")
-    expected = (rows or found[0], columns)
-    if found != expected:
-        raise damaged(f"{module}.weight", f"has the shape {found}, and its layer takes {expected}")

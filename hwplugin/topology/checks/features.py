@@ -3,8 +3,7 @@
 from hwplugin.topology import support
 from hwplugin.topology.case import Case, Problem
 from hwplugin.topology.checks import merges
-from hwplugin.topology.models import modelslim
-from hwplugin.topology.models.quantisation import Format
+from hwplugin.topology.models import converted, modelslim
 from hwplugin.topology.serving.options import (
     DEFAULT_DRAFT_SAMPLING,
     LONGEST_THAT_FITS,
@@ -21,6 +20,8 @@ def check_backend(case: Case) -> list[Problem]:
         Problem("backend", f"{feature.refusal(case.backend)} {feature.remedy}")
         for feature in support.refused(usage_of(case), case.chip)
     ]
+    if case.converts and (cause := converted.load_format_objection(case.options.load_format)):
+        problems.append(Problem("backend", f"{cause} {modelslim.LOAD_FORMAT_REMEDY}"))
     if case.model.quantisation != modelslim.METHOD or support.MODELSLIM.is_refused_by(case.chip):
         return problems
     if cause := case.model.objection:
@@ -46,7 +47,11 @@ def usage_of(case: Case) -> Usage:
         is_mla=model.is_mla,
         is_sparse=model.is_sparse,
         has_our_indexer=case.has_our_indexer,
+        has_uneven_heads=model.has_uneven_heads,
+        has_two_way_images=model.has_two_way_images and not options.language_model_only,
+        has_experts=model.experts is not None,
         is_hybrid=model.is_hybrid,
+        has_delta_net=model.architecture in support.DELTA_NET_ARCHITECTURES,
         is_encoder_decoder=model.is_encoder_decoder,
         is_pooling=_is_pooling(case),
         weights=_weights(case),
@@ -58,6 +63,7 @@ def usage_of(case: Case) -> Usage:
         drafts=_drafts(case),
         has_graphs=wants_graphs and not _is_pooling(case),
         has_lora=options.enable_lora,
+        replays_states=options.use_replayssm,
         has_sleep_mode=options.enable_sleep_mode,
         offloads_weights=bool(options.cpu_offload_gb or options.offload_group_size),
         transfers_cache=bool(options.kv_transfer_config is not None or options.kv_offloading_size),
@@ -90,9 +96,7 @@ def _weights(case: Case) -> Weights:
         return Weights.PLAIN
     if model.quantisation == modelslim.METHOD:
         return Weights.PLAIN if case.options.load_format == DUMMY_WEIGHTS else Weights.MODELSLIM
-    parts = (part for kind in model.kinds for part in (*kind.matrices, kind.experts) if part)
-    formats = {part.scheme.format for part in parts if part.scheme}
-    return Weights.DYNAMIC_W8A8 if formats == {Format.DYNAMIC_W8A8} else Weights.OTHER
+    return model.weights
 
 
 def _drafts(case: Case) -> Drafts | None:

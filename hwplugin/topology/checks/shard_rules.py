@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from hwplugin.topology.case import FP8_TRITON_CAPABILITY, WORKSTATION_BLACKWELL, Case, Problem
+from hwplugin.topology.models import converted
 from hwplugin.topology.models.model import Experts, Matrix, Split
 from hwplugin.topology.models.quantisation import Format, Scheme
 
@@ -14,12 +15,32 @@ SLOW_KERNEL = "slow_kernel"
 
 
 def quantised_shards(case: Case) -> Iterator[Problem]:
+    if case.converts:
+        yield from _converted(case)
+        return
     for kind in case.model.kinds:
         for matrix in kind.matrices:
             if matrix.scheme and matrix.scheme.group:
                 yield from _linear(case, matrix, matrix.scheme)
         if (experts := kind.experts) and experts.scheme and experts.scheme.group:
             yield from _routed(case, experts, experts.scheme)
+
+
+def _converted(case: Case) -> Iterator[Problem]:
+    """FP8 has no blocks left. A group of int4 is made finer, as far as the operators allow."""
+    for kind in case.model.kinds:
+        experts = kind.experts
+        scheme = case.as_held(experts.scheme) if experts else None
+        if not (experts and scheme and scheme.group):
+            continue
+        shard = case.expert_shard(experts)
+        if math.gcd(scheme.group, shard, experts.hidden) % converted.GROUP_UNIT:
+            yield Problem(
+                "quant_group",
+                f"An expert's shard is {shard} wide, which splits {_unit(scheme, scheme.group)} "
+                f"into parts that are no multiple of {converted.GROUP_UNIT}. -ep keeps experts "
+                "whole.",
+            )
 
 
 def _linear(case: Case, matrix: Matrix, scheme: Scheme) -> Iterator[Problem]:

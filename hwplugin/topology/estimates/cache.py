@@ -11,7 +11,7 @@ from hwplugin.topology.serving.options import PACKED_ON_SM120, PLAIN_CACHES, SPA
 DEFAULT_BLOCK_SIZE = 64
 HYBRID_MLA_BLOCK_MULTIPLE = 128
 PACKED_FP8_BYTES, PACKED_NVFP4_BYTES = 656, 352  # of fp8_ds_mla and nvfp4_ds_mla
-STATE_PAGES = 2  # of a request, with prefix caching
+STATE_PAGES = 2  # of a request, with prefix caching. Each draft token takes one more
 PADS_TO_THE_LARGER_GROUP_BELOW = 1.5
 
 
@@ -56,13 +56,14 @@ class Paging:
     pool_block_bytes: int
     dcp: int
     tokens_in_flight: int
+    draft_tokens: int = 0
 
     def request_bytes(self, tokens: int) -> int:
         return sum(group.block_bytes * self._blocks(group, tokens) for group in self.groups)
 
     def _blocks(self, group: Group, tokens: int) -> int:
         if not group.block_tokens:
-            return STATE_PAGES
+            return STATE_PAGES + self.draft_tokens
         if group.window:
             kept = min(group.window - 1 + self.tokens_in_flight, tokens)
             return ceil_div(kept, group.block_tokens) + 1
@@ -92,7 +93,8 @@ def paging(case: Case, stage: Stage, batch_tokens: int) -> Paging:
         multiple = max(block, HYBRID_MLA_BLOCK_MULTIPLE) if model.is_mla else block
         groups, pool_block = _equal_pages(layers, states, multiple)
     in_flight = (case.layout.pp + 1) * batch_tokens
-    return Paging(token_bytes, tuple(groups), pool_block or 1, case.layout.dcp, in_flight)
+    drafts = case.options.draft_tokens
+    return Paging(token_bytes, tuple(groups), pool_block or 1, case.layout.dcp, in_flight, drafts)
 
 
 def _equal_pages(

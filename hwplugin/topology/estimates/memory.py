@@ -158,6 +158,6 @@ def _cache_bytes(case: Case, stage: Stage, free: int, workers: int) -> int:
     if use.most_cache_bytes:
         bounds.append(use.most_cache_bytes // workers)
     if elements := case.chip.limits.most_cache_elements:
-        layers = sum(count for _, count in stage.layers)
+        layers = max(1, sum(n for kind, n in stage.layers if not case.model.kinds[kind].is_linear))
         bounds.append(layers * elements * case.dtype_bytes)
     return min(bounds)

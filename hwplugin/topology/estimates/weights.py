@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from hwplugin.topology.case import Case, round_up
 from hwplugin.topology.models import modelslim
 from hwplugin.topology.models.model import Experts, Layer, Split, Stage
-from hwplugin.topology.models.quantisation import Scheme, ceil_div
+from hwplugin.topology.models.quantisation import OUTPUT_HEAD, Scheme, ceil_div
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ def layer_weights(case: Case, layer: Layer) -> LayerWeights:
             inputs = ceil_div(inputs, shards)
         else:
             outputs = ceil_div(outputs, shards)
-        size += _bytes(case, matrix.scheme, outputs, inputs)
+        size += _bytes(case, case.as_held(matrix.scheme, matrix.name), outputs, inputs)
         parameters += outputs * inputs
     return LayerWeights(size, parameters, *_experts(case, layer.experts))
 
 
 def _bytes(case: Case, scheme: Scheme | None, outputs: int, inputs: int) -> int:
-    if scheme and not case.holds_floats:
+    if scheme:
         return scheme.size(outputs, inputs)
     return outputs * inputs * case.dtype_bytes
 
@@ -47,7 +47,7 @@ def _experts(case: Case, experts: Experts | None) -> tuple[int, int]:
         return 0, 0
     sizes = (case.expert_shard(experts), experts.hidden)
     width, hidden = map(round_up, sizes, case.expert_alignment(experts))
-    projections, scheme = 1 + experts.is_gated, experts.scheme
+    projections, scheme = 1 + experts.is_gated, case.as_held(experts.scheme)
     if scheme and scheme.regroups and scheme.group:
         scheme = replace(scheme, group=math.gcd(scheme.group, width, hidden))
     one = _bytes(case, scheme, projections * width, hidden) + _bytes(case, scheme, hidden, width)
@@ -56,7 +56,8 @@ def _experts(case: Case, experts: Experts | None) -> tuple[int, int]:
 
 def head_bytes(case: Case) -> int:
     model = case.model
-    return _bytes(case, model.head_scheme, case.padded_vocab // case.layout.tp, model.hidden)
+    scheme = case.as_held(model.head_scheme, OUTPUT_HEAD)
+    return _bytes(case, scheme, case.padded_vocab // case.layout.tp, model.hidden)
 
 
 def stage_bytes(case: Case, stage: Stage, layers: list[LayerWeights]) -> int:

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from hwplugin.topology.models.families import Family
 from hwplugin.topology.models.quantisation import Scheme
+from hwplugin.topology.usage import Weights
 
 SCALE_BYTES = 4  # beside each FP8 key of an indexer
 
@@ -79,6 +80,10 @@ class Layer:
     counts: tuple[Count, ...] = ()
     experts: Experts | None = None
 
+    @property
+    def is_linear(self) -> bool:
+        return any(cache.kind is CacheKind.STATE for cache in self.caches)
+
     def __add__(self, other: "Layer") -> "Layer":
         return Layer(
             self.matrices + other.matrices,
@@ -132,6 +137,9 @@ class Model:
     is_encoder_decoder: bool = False
     drafts_share_an_index: bool = False  # so vLLM runs only the first MTP module
     objection: str = ""  # why no backend can load its weights
+    weights: Weights = Weights.PLAIN
+    has_uneven_heads: bool = False  # values of another size than keys
+    has_two_way_images: bool = False
 
     @property
     def experts(self) -> Experts | None:
@@ -143,7 +151,7 @@ class Model:
 
     @property
     def is_hybrid(self) -> bool:
-        return any(cache.kind is CacheKind.STATE for cache in self.caches)
+        return any(kind.is_linear for kind in self.kinds)
 
     def stages(self, pp: int, has_drafts: bool) -> list[Stage]:
         """The distinct stages. Spare layers go to the stages before the last, from the back."""

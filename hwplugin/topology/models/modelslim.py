@@ -14,6 +14,7 @@ from hwplugin.topology.files import read_json
 from hwplugin.topology.usage import DUMMY_WEIGHTS
 
 DESCRIPTION_FILE = "quant_model_description.json"
+ROTATION_FILE = "optional/quarot.safetensors"
 MAX_DESCRIPTION_MIB = 128  # a line for each of Kimi's 280,000 tensors takes about 25
 METHOD = "modelslim"  # also the --load-format that the engine turns to
 LOAD_FORMATS = ("auto", "hf", "safetensors", METHOD)
@@ -54,6 +55,7 @@ class Description:
     has_groups: bool  # of inputs, each with a scale of its own
     rotates_online: bool
     rotates_for_drafts: bool
+    is_rotated: bool = False  # by QuaRot, whose matrix is then in ROTATION_FILE
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -68,11 +70,13 @@ class Description:
             if "." in name and not name.endswith("quant_type")
         }
         metadata = content.get("metadata")
+        optional = content.get("optional")
         return cls(
             types,
             has_groups=content.get("group_size") not in (None, 0, -1),
             rotates_online=isinstance(metadata, dict) and bool(metadata.get("quarot")),
             rotates_for_drafts=content.get("is_rot_used") is True,
+            is_rotated=isinstance(optional, dict) and "quarot" in optional,
         )
 
     def is_unneeded(self, tensor: str) -> bool:

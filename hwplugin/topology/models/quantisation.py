@@ -29,6 +29,7 @@ class Scheme:
     block_rows: int = 1  # outputs that share a scale
     scale_bytes: float = 4  # with its zero point
     regroups: bool = False  # vLLM can give a shard of the routed experts finer scales
+    has_zeros: bool = False  # other than the middle of the range
 
     def size(self, outputs: int, inputs: int) -> int:
         scales = ceil_div(outputs, self.block_rows) * ceil_div(inputs, self.group or inputs or 1)
@@ -165,7 +166,9 @@ def _fp8(settings: Section) -> Targets:
 def _grouped_integers(settings: Section) -> Targets:
     bits = settings.size("bits", "w_bit", default=4)
     group = settings.size("group_size", "q_group_size", default=0)
-    return [(_EVERYTHING, Scheme(Format.INT, bits, group, scale_bytes=2 + bits / 8, regroups=True))]
+    has_zeros = not settings.get(settings.get("", "quant_method").lower() != "awq", "sym")
+    scheme = Scheme(Format.INT, bits, group, scale_bytes=2 + bits / 8, regroups=True)
+    return [(_EVERYTHING, replace(scheme, has_zeros=has_zeros))]
 
 
 def _modelopt(settings: Section) -> Targets:
@@ -182,13 +185,12 @@ def _modelopt(settings: Section) -> Targets:
 
 
 def _modelslim(settings: Section) -> Targets:
-    """As Ascend holds them. Only experts keep 4 bits, and two kinds of layer are decoded."""
+    """As Ascend holds them. Only experts keep 4 bits."""
     int8, int4 = Scheme(Format.DYNAMIC_W8A8, 8), Scheme(Format.INT, 4)
     layers: dict[Scheme, list[str]] = {}
     for name, kind in settings.section("layers").values.items():
-        if not name.endswith(("kv_b_proj", OUTPUT_HEAD)):
-            is_int4 = kind == modelslim.Kind.W4A8 and name.endswith(".experts")
-            layers.setdefault(int4 if is_int4 else int8, []).append(name)
+        is_int4 = kind == modelslim.Kind.W4A8 and name.endswith(".experts")
+        layers.setdefault(int4 if is_int4 else int8, []).append(name)
     return [(names, scheme) for scheme, names in layers.items()]
 
 
@@ -219,4 +221,5 @@ def _compressed_scheme(group: Section) -> Scheme:
         and inputs.get(True, "symmetric")
     ):
         return Scheme(Format.DYNAMIC_W8A8, bits)
-    return Scheme(Format.INT, bits, size, scale_bytes=2 if is_symmetric else 2 + bits / 8)
+    scale_bytes = 2 if is_symmetric else 2 + bits / 8
+    return Scheme(Format.INT, bits, size, scale_bytes=scale_bytes, has_zeros=not is_symmetric)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from hwplugin.topology.models import feed_forward, mixers
+from hwplugin.topology.models import converted, feed_forward, mixers
 from hwplugin.topology.models.config import HAS_POOLING_MODULE, TEXT_CONFIGS, Section, wrong_value
 from hwplugin.topology.models.families import FAMILIES, UNKNOWN, Family
 from hwplugin.topology.models.model import CacheKind, Layer, Matrix, Model, Tower
@@ -29,6 +29,7 @@ _GENERATING_ENDINGS = (
     *("ChatModel", "LMHeadModel", "ChatGLMModel", "NemotronLabsDiffusionModel"),
     *("MiDashengLMModel", "MossAudioModel", "UltravoxModel"),
 )
+_TWO_WAY_IMAGE_TYPES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
 _PREFIXES = ("model.", "backbone.")
 _NESTED_PREFIXES = ("model.language_model.", "language_model.model.")
 _MLP_NAMES = ("block_sparse_moe", "feed_forward", "moe")
@@ -57,6 +58,7 @@ def read_model(config: Mapping[str, Any]) -> Model:
     prefixes = _PREFIXES + _NESTED_PREFIXES * bool(nested.values)
     shapes = [_read_layer(text, family, pattern, index) for index in range(depth)]
     shapes += [_draft_layer(shapes, hidden)] * drafts
+    head_size = text.size("head_dim", default=hidden // text.size("num_attention_heads"))
     kinds: dict[Layer, int] = {}
     layers = [
         kinds.setdefault(_quantised(layer, quantisation, prefixes, family, index), len(kinds))
@@ -87,6 +89,10 @@ def read_model(config: Mapping[str, Any]) -> Model:
         is_encoder_decoder=top.get(False, "is_encoder_decoder"),
         drafts_share_an_index=text.get(False, "index_share_for_mtp_iteration"),
         objection=quantisation.objection,
+        weights=converted.weights_of(holder.section("quantization_config")),
+        has_uneven_heads=text.size("v_head_dim", default=head_size) != head_size,
+        has_two_way_images=top.get("", "model_type") in _TWO_WAY_IMAGE_TYPES
+        or (bool(nested.values) and text.values.get("use_bidirectional_attention") == "vision"),
     )
 
 

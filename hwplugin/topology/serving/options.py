@@ -45,6 +45,7 @@ _SWITCHES = (
     "--enable-dbo",
     "--enable-trace-replay",
     "--use-fp64-gumbel",
+    "--use-replayssm",
 )
 _SIZES = ("--max-num-batched-tokens", "--max-num-seqs", "--block-size", "--kv-cache-memory-bytes")
 _AMOUNTS = ("--cpu-offload-gb", "--kv-offloading-size", "--offload-group-size", "--ubatch-size")
@@ -104,10 +105,16 @@ class Options:
     eplb_communicator: str | None = None
     draft_options: Mapping[str, object] = field(default_factory=dict)  # all of its JSON
     load_format: str = "auto"
+    use_replayssm: bool = False
 
     @property
     def has_drafts(self) -> bool:
         return "mtp" in self.speculative_config
+
+    @property
+    def draft_tokens(self) -> int:
+        count = self.draft_options.get("num_speculative_tokens")
+        return count if type(count) is int and count > 0 else int(bool(self.speculative_config))
 
     @property
     def has_micro_batches(self) -> bool:

@@ -1,15 +1,16 @@
 """Checkpoints that msmodelslim wrote, on host and on an NPU, and GLM-5's with its MTP layer."""
 
 import json
+import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from hwplugin.errors import HwpluginError
 from tests.e2e import layouts, npu_checks, parity, speculation
 from tests.e2e.npu_checks import DENSE_OPERATORS, INT8_OPERATORS, MOE_OPERATORS, TOLERANCES
-from tests.e2e.quantised import checks, decoded, written
+from tests.e2e.quantised import checks, decoded, msmodelslim, written
 from tests.e2e.quantised.recipes import RECIPES
 
 NPU_FLAGS = (*npu_checks.FLAGS, *npu_checks.SMALL_CACHE, "--dtype", "float16")
@@ -114,6 +115,34 @@ def test_glm_with_a_quantised_draft_and_its_rotation(start_npu_engine, tiny_mode
         [places] = engine.ask_workers("where_the_drafts_norm_puts_the_first_value")
         assert places == [1]
         assert engine.ask_workers("draft_has_a_head_of_its_own") == [[True]]
+
+
+@pytest.mark.host_only
+def test_eagle3_sees_a_rotated_target_as_it_was_trained_on(start_engine, tmp_path):
+    folder = msmodelslim.quantise(
+        "qwen3", [msmodelslim.QUAROT, msmodelslim.linear("W8A16", "*_proj")], num_hidden_layers=8
+    )
+    source = shutil.copytree(folder.with_name("source"), tmp_path / "source")
+    _, draft = speculation.with_eagle3(source)
+    tokens = layouts.PROMPTS[2]
+    # The three layers' states that the draft reads, and the embeddings, in each model.
+    states, rotated = (
+        model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+        for model in (parity.load_reference(source), decoded.reference(folder, tmp_path))
+    )
+    original = load_file(draft / "model.safetensors")["fc.weight"].float()
+    flags = speculation.flags("eagle3", model=str(draft))
+    with start_engine(folder, *layouts.FLAGS, *flags) as engine:
+        [held] = engine.ask_workers("drafts_mixer_and_embeddings")
+    mixer, embeddings = (torch.tensor(held[part]) for part in ("mixer", "embeddings"))
+
+    def error(weight):
+        wanted = torch.cat(states[2:5], dim=2) @ original.T
+        return ((torch.cat(rotated[2:5], dim=2) @ weight.T - wanted).norm() / wanted.norm()).item()
+
+    print(f"error of the mixed states: {error(mixer):.3f}, unfitted: {error(original):.3f}")
+    assert error(mixer) < 0.2 < 1 < error(original)
+    torch.testing.assert_close(embeddings[tokens], states[0][0], atol=2e-3, rtol=0)
 
 
 @pytest.mark.host_only

@@ -29,6 +29,23 @@ LONG = {"max_position_embeddings": 1 << 20}
 NGRAM = '--speculative-config \'{"method": "ngram", "num_speculative_tokens": 2}\''
 MTP = "-sc.method deepseek_mtp -sc.num_speculative_tokens 2"
 TWO_MODULES = {"num_nextn_predict_layers": 2}
+GEMMA_3 = {
+    "architectures": ["Gemma3ForConditionalGeneration"],
+    "model_type": "gemma3",
+    "text_config": configs.SLIDING,
+}
+KIMI_LINEAR = {
+    "architectures": ["KimiLinearForCausalLM"],
+    "model_type": "kimi_linear",
+    "num_hidden_layers": 2,
+    "linear_attn_config": {
+        "kda_layers": [1],
+        "full_attn_layers": [2],
+        "num_heads": 16,
+        "head_dim": 128,
+        "short_conv_kernel_size": 4,
+    },
+}
 GRAPHS = {"HWPLUGIN_ASCEND_GRAPHS": "1"}
 POOLING_MODULES = [{"path": "pool", "type": "sentence_transformers.models.Pooling"}]
 EMBEDDING_FILES = {"modules.json": POOLING_MODULES, "pool/config.json": {"pooling_mode": "mean"}}
@@ -45,6 +62,9 @@ class Line:
     settings: dict = field(default_factory=dict)
     files: dict = field(default_factory=dict)
 
+    def words(self, model):
+        return [word.replace("{model}", model) for word in shlex.split(self.flags)]
+
     def write_model(self, folder):
         for name, content in {"config.json": self.config, **self.files}.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +80,12 @@ LINES = {
         support.OTHER_SPARSE_MLA,
         config=MLA | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 32},
     ),
-    "hybrid": Line(support.HYBRID, config=configs.HYBRID),
+    "uneven heads": Line(support.UNEVEN_HEADS, config=DENSE | {"v_head_dim": 32}),
+    "two-way images": Line(support.TWO_WAY_IMAGES, config=GEMMA_3),
+    "text alone": Line(None, "--language-model-only", config=GEMMA_3),
+    "delta net": Line(support.DELTA_NET, config=configs.HYBRID),
+    "hybrid": Line(support.HYBRID, config=MLA | KIMI_LINEAR),
+    "replayed states": Line(support.REPLAYED_STATES, "--use-replayssm", config=configs.HYBRID),
     "encoder-decoder": Line(support.ENCODER_DECODER, config=DENSE | {"is_encoder_decoder": True}),
     "runner": Line(support.POOLING, "--runner pooling", config=DENSE),
     "convert": Line(support.POOLING, "--convert embed", config=DENSE),
@@ -73,8 +98,10 @@ LINES = {
     "dummy modelslim": Line(
         None, "--load-format dummy", files={"quant_model_description.json": {}}
     ),
-    "fp8": Line(support.OTHER_QUANTISATION, config=quantised(MLA, configs.BLOCK_FP8)),
-    "int4": Line(support.OTHER_QUANTISATION, config=quantised(MLA, configs.INT4)),
+    "fp8": Line(support.FP8, config=quantised(MLA, configs.BLOCK_FP8)),
+    "int4": Line(support.INT4, config=quantised(MLA, configs.INT4)),
+    "awq": Line(support.INT4, "--quantization awq_marlin", config=quantised(DENSE, configs.AWQ)),
+    "int8 gptq": Line(support.OTHER_QUANTISATION, config=quantised(DENSE, configs.GPTQ, bits=8)),
     "mla cache": Line(support.QUANTISED_MLA_CACHE, "--kv_cache_dtype=fp8"),
     "cache": Line(support.QUANTISED_CACHE, "--kv-cache-dtype fp8", config=DENSE),
     "ngram": Line(support.DRAFTS, NGRAM),
@@ -87,7 +114,14 @@ LINES = {
     "shared index": Line(
         None, MTP, config=MLA | TWO_MODULES | {"index_share_for_mtp_iteration": True}
     ),
-    "lora": Line(support.LORA, "--enable-lora"),
+    "eagle3": Line(
+        support.EAGLE3,
+        "-sc.method eagle3 -sc.num_speculative_tokens 2 -sc.model {model}/draft",
+        config=DENSE,
+        files={"draft/config.json": DENSE | {"architectures": ["LlamaForCausalLMEagle3"]}},
+    ),
+    "lora": Line(support.LORA, "--enable-lora", config=DENSE),
+    "lora, experts": Line(support.LORA_WITH_EXPERTS, "--enable-lora", config=MOE),
     "no lora": Line(None, "--enable-lora --no-enable-lora"),
     "sleep": Line(support.SLEEP, "--enable-sleep-mode"),
     "offload": Line(support.WEIGHT_OFFLOAD, "--cpu-offload-gb 1"),
@@ -148,7 +182,7 @@ def front_end_errors(models, folder, settings):
     """For each line, its engine's error or None."""
     report = folder / "errors.json"
     cases = {
-        name: ([models[name], *shlex.split(f"{line.layout} {line.flags}")], line.settings)
+        name: ([models[name], *line.layout.split(), *line.words(models[name])], line.settings)
         for name, line in LINES.items()
     }
     command = [sys.executable, "-m", "tests.e2e.front_end", report, json.dumps(cases)]
@@ -167,7 +201,7 @@ def planners_refusals(line, model, device):
     """Memory is left aside, since the engine learns of that only from its workers."""
     words = ["check", model, "--device", device, "--json", *line.layout.split()]
     result = CliRunner().invoke(
-        build_app("check"), [*words, "--", *shlex.split(line.flags)], env=line.settings
+        build_app("check"), [*words, "--", *line.words(model)], env=line.settings
     )
     if isinstance(result.exception, BadInputError):
         return [result.exception.cause]

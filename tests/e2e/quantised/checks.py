@@ -26,3 +26,11 @@ def assert_the_planner_sizes_it(engine, folder, **layout):
     held = max(map(int, engine.ask_workers("parameter_bytes")))
     print(f"the planner is {planned / held - 1:+.2%} from the {held} bytes that the engine holds")
     assert planned == pytest.approx(held, rel=0.02)
+
+
+def assert_floats_stayed_within_a_layer(engine, reference):
+    """Beyond those that the loaded model keeps, which the planner's figure bounds."""
+    layer = sum(weight.numel() for weight in reference.model.layers[-1].parameters())
+    passing = max(rank["passing"] for rank in engine.ask_workers("floats_while_loading"))
+    print(f"loading held {passing} further floats at most, and a layer has {layer} weights")
+    assert 0 < passing < layer

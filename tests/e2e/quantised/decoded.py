@@ -4,7 +4,6 @@ import json
 
 import numpy
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.e2e import parity
@@ -40,9 +39,12 @@ def _decode(stored, prefix, weight, kind):
     return (weight - stored[f"{prefix}weight_offset"]) * stored[f"{prefix}weight_scale"]
 
 
-def reference(folder, scratch):
-    floats = decode(folder)
-    transformers.AutoConfig.from_pretrained(folder).save_pretrained(scratch)
+def reference(folder, scratch, floats=None):
+    """Give `floats` for a checkpoint that is not ModelSlim's."""
+    floats = floats or decode(folder)
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("quantization_config", None)
+    (scratch / "config.json").write_text(json.dumps(config))
     save_file(floats, scratch / "model.safetensors", {"format": "pt"})
     model = parity.load_reference(scratch)
     for name, layer in model.named_modules():

@@ -1,26 +1,16 @@
-"""Tiny checkpoints that Huawei's msmodelslim writes, in an environment of its own.
-
-The environment and the checkpoints are kept in the user's cache folder between runs.
-"""
+"""Checkpoints that Huawei's msmodelslim writes."""
 
 import json
-import os
-import subprocess
-import sys
-import zlib
-from importlib import metadata
+import shutil
 from pathlib import Path
 
-from filelock import FileLock
+from huggingface_hub import snapshot_download
 
 from tests.e2e import tiny_models
-from tests.environment import child_environment
+from tests.e2e.quantised.tools import Tool, run
 
-VERSION = "26.1.0"
 # Under transformers 5, the tool leaves experts unquantised without a word.
-PACKAGES = (f"msmodelslim=={VERSION}", "transformers==4.57.*", "accelerate")
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-HOME = CACHE / "hwplugin-tests" / f"msmodelslim-{VERSION}"
+TOOL = Tool("msmodelslim", "26.1.0", ("transformers==4.57.*", "accelerate"))
 ADAPTERS = {"qwen3": "Qwen3-32B", "qwen3_moe": "Qwen3-30B"}
 
 _WEIGHTS = {"dtype": "int8", "method": "minmax", "scope": "per_channel", "symmetric": True}
@@ -51,20 +41,30 @@ def linear(kind, *include):
 def quantise(model_type, steps, **changes):
     """The folder of the checkpoint that these steps of a recipe give."""
     settings = json.dumps(tiny_models.settings_of(model_type) | {"dtype": "bfloat16"} | changes)
-    work = HOME / f"{model_type}-{zlib.crc32(json.dumps([settings, steps]).encode()):x}"
-    work.mkdir(parents=True, exist_ok=True)
-    with FileLock(HOME / "lock"):
-        if not (work / "done").exists():
-            tools = _environment()
-            writer = Path(__file__).with_name("write_source.py")
-            _run(tools / "python", "-P", writer, work / "source", model_type, settings)
-            _run(
-                *(tools / "msmodelslim", "quant", "--device", "cpu"),
-                *("--model_type", ADAPTERS[model_type], "--config_path", _recipe(work, steps)),
-                *("--model_path", work / "source", "--save_path", work / "quantised"),
-            )
-            (work / "done").touch()
-    return work / "quantised"
+
+    def write(work, programs):
+        writer = Path(__file__).with_name("write_source.py")
+        run(programs / "python", "-P", writer, work / "source", model_type, settings)
+        _run_tool(work, programs, ADAPTERS[model_type], steps)
+
+    return TOOL.checkpoint(model_type, json.dumps([settings, steps]), write)
+
+
+def quantise_llama(hub_id, steps):
+    def write(work, programs):
+        source = snapshot_download(hub_id, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        shutil.copytree(source, work / "source", dirs_exist_ok=True)  # the tool follows no link
+        _run_tool(work, programs, "default", steps)
+
+    return TOOL.checkpoint(Path(hub_id).name, json.dumps(steps), write)
+
+
+def _run_tool(work, programs, adapter, steps):
+    run(
+        *(programs / "msmodelslim", "quant", "--device", "cpu"),
+        *("--model_type", adapter, "--config_path", _recipe(work, steps)),
+        *("--model_path", work / "source", "--save_path", work / "quantised"),
+    )
 
 
 def _recipe(work, steps):
@@ -74,26 +74,3 @@ def _recipe(work, steps):
     spec = {"dataset": str(calibration), "process": steps, "save": [{"type": "ascendv1_saver"}]}
     recipe.write_text(json.dumps({"apiversion": "modelslim_v1", "spec": spec}))
     return recipe
-
-
-def _environment():
-    tools = HOME / "environment" / "bin"
-    if not (HOME / "installed").exists():
-        uv = (sys.executable, "-m", "uv")
-        _run(*uv, "venv", "--clear", "--python", sys.executable, tools.parent)
-        torch = f"torch=={metadata.version('torch')}"  # which uv has in its cache
-        _run(*uv, "pip", "install", "--compile-bytecode", "-p", tools / "python", torch, *PACKAGES)
-        (HOME / "installed").touch()
-    return tools
-
-
-def _run(*command):
-    result = subprocess.run(
-        list(map(str, command)),
-        env=child_environment(PYTHONPATH=""),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout[-4000:]

@@ -8,7 +8,9 @@ class QuantisedProbe:
         return [x.data for name, x in self.get_model().named_parameters() if name.endswith(ending)]
 
     def parameter_bytes(self):
-        return str(sum(parameter.nbytes for parameter in self.get_model().parameters()))
+        """MLA's layers have views of one weight."""
+        storages = {parameter.untyped_storage() for parameter in self.get_model().parameters()}
+        return str(sum(storage.nbytes() for storage in storages))
 
     def reverse_weight_scales(self):
         for scales in self._parameters_ending("weight_scale"):
@@ -19,7 +21,7 @@ class QuantisedProbe:
             offsets.copy_(-offsets.cpu())
 
     def swap_nibbles(self):
-        for words in self._parameters_ending("_weight"):
+        for words in (x for x in self._parameters_ending("weight") if x.dtype == torch.int32):
             pairs = words.cpu().view(torch.uint8)
             words.copy_((pairs << 4 | pairs >> 4).view(torch.int32))
 
@@ -30,6 +32,10 @@ class QuantisedProbe:
     def draft_has_a_head_of_its_own(self):
         target = self.get_model().lm_head
         return [layer is not target for layer in self._draft_modules("shared_head.head")]
+
+    def drafts_mixer_and_embeddings(self):
+        draft = self.model_runner.speculator.model.model
+        return {"mixer": draft.fc.weight.tolist(), "embeddings": draft.embed_tokens.weight.tolist()}
 
     def _draft_modules(self, ending):
         modules = self.model_runner.speculator.model.named_modules()

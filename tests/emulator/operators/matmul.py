@@ -82,21 +82,36 @@ def _widened(weight, scale, offset):
     return (weight.float() + (0 if offset is None else offset.float())) * scale.float()
 
 
+def _for_each_input(groups, size, k):
+    return groups if groups is None or not size else groups.repeat_interleave(size, 0)[:k]
+
+
 @reference("npu_weight_quant_batchmatmul")
-def weight_quant_batchmatmul(x, weight, antiquant_scale, antiquant_offset):
+def weight_quant_batchmatmul(x, weight, antiquant_scale, antiquant_offset, antiquant_group_size):
     require_dtype(HALVES, PARAMETERS, x=x)
-    emulated(weight.dtype != torch.int32, "int4 weights outside a grouped matmul")
-    require_dtype((torch.int8,), PARAMETERS, weight=weight)
+    require_dtype((torch.int8, torch.int32), PARAMETERS, weight=weight)
     require(x.dim() == weight.dim() == 2, "x and weight must have 2 axes", PARAMETERS)
+    is_int4 = weight.dtype == torch.int32
+    emulated(not is_int4 or weight.is_contiguous(), "transposed int4 weights")
     k, n = weight.shape
+    n *= 8 if is_int4 else 1
     require(x.shape[1] == k, f"K differs: {x.shape[1]} in x, {k} in weight", CONSTRAINTS)
     require(x.numel() and weight.numel(), "no input may be empty", CONSTRAINTS)
     require(max(k, n) < INNER_LIMIT, "K and N are at most 65535", CONSTRAINTS)
     require_dtype((x.dtype,), PARAMETERS, scale=antiquant_scale, offset=antiquant_offset)
-    shapes = ((1,), (1, 1), (n,), (1, n))
-    require(antiquant_scale.shape in shapes, "one scale, or one for each channel", PARAMETERS)
+    if size := antiquant_group_size:
+        require(size % 32 == 0 and 0 < size < k, "a group is a multiple of 32 below K", PARAMETERS)
+        require_shape((-(-k // size), n), PARAMETERS, antiquant_scale=antiquant_scale)
+    else:
+        shapes = ((1,), (1, 1), (n,), (1, n))
+        require(antiquant_scale.shape in shapes, "one scale, or one for each channel", PARAMETERS)
     require_shape(antiquant_scale.shape, CONSTRAINTS, antiquant_offset=antiquant_offset)
-    return lambda: (x.float() @ _widened(weight, antiquant_scale, antiquant_offset),)
+
+    def kernel():
+        parts = (_for_each_input(part, size, k) for part in (antiquant_scale, antiquant_offset))
+        return (x.float() @ _widened(unpack_int4(weight) if is_int4 else weight, *parts),)
+
+    return kernel
 
 
 def unpack_int4(words):
@@ -131,7 +146,8 @@ def _check_weight_only_types(x, weight, scale, offset, dtype):
     require(offset is not None, "antiquant_scale needs antiquant_offset", TYPES)
     require_dtype((x.dtype,), TYPES, antiquant_scale=scale, antiquant_offset=offset)
     require(dtype == x.dtype, "the output must have the type of x", TYPES)
-    emulated(scale.dim() == 2, "antiquant_scale by group")
+    is_int4 = weight.dtype == torch.int32
+    require(scale.dim() == 2 or is_int4, "only int4 weights take scales by group", CONSTRAINTS)
     emulated(weight.dtype == torch.int8 or weight.is_contiguous(), "transposed int4 weights")
 
 
@@ -169,7 +185,11 @@ def grouped_matmul(
     groups, k, n = weight.shape
     is_int4 = weight.dtype == torch.int32
     n *= 8 if is_int4 else 1
-    require_shape((groups, n), PARAMETERS, scale=antiquant_scale, offset=antiquant_offset)
+    per_group = () if antiquant_scale is None else antiquant_scale.shape[1:-1]
+    require(all(k % count == 0 for count in per_group), "the groups must divide K", CONSTRAINTS)
+    group_size = k // per_group[0] if per_group else 0
+    scales = {"scale": antiquant_scale, "offset": antiquant_offset}
+    require_shape((groups, *per_group[:1], n), PARAMETERS, **scales)
     require(x.shape[1] == k, f"K differs: {x.shape[1]} in x, {k} in weight", "page, Function")
     require(x.is_contiguous() or not x.T.is_contiguous(), "x must not be transposed", SINGLE)
     inner = k if weight.mT.is_contiguous() else n
@@ -196,7 +216,8 @@ def grouped_matmul(
                 parts = (None if tensor is None else tensor[index] for tensor, index in extras)
                 matrix = unpack_int4(weight[group]) if is_int4 else weight[group]
                 if antiquant_scale is not None:
-                    matrix = _widened(matrix, antiquant_scale[group], antiquant_offset[group])
+                    own = (_for_each_input(part[group], group_size, k) for part in scales.values())
+                    matrix = _widened(matrix, *own)
                 result[rows] = _product(x[rows], matrix, *parts)
         return (result,)
 

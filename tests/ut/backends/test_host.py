@@ -13,6 +13,7 @@ from hwplugin.backends.host import resources
 from hwplugin.backends.host.attention import choose_attention_backend
 from hwplugin.errors import BadInputError, UnsupportedError
 from hwplugin.portable import limits
+from hwplugin.portable.attn.encoder import EncoderAttentionImpl
 from hwplugin.portable.attn.gqa import TorchAttentionImpl
 
 GIB = 1 << 30
@@ -81,13 +82,21 @@ def test_without_a_compiler_attention_runs_in_torch(monkeypatch, tmp_path):
     assert choose(head_size=48) == "TorchAttentionBackend"
 
 
-def test_images_are_a_client_error():
+def test_audio_and_video_are_a_client_error():
     limits.refuse_unsupported_request({"type": "token"}, "host")
-    with pytest.raises(VLLMValidationError, match="Send text alone"):
-        limits.refuse_unsupported_request({"type": "multimodal"}, "host")
+    limits.refuse_unsupported_request({"mm_placeholders": {"image": [0], "video": []}}, "host")
+    for kind in ("audio", "video"):
+        with pytest.raises(VLLMValidationError, match="Send text or images"):
+            limits.refuse_unsupported_request({"mm_placeholders": {kind: [0]}}, "host")
 
 
-@pytest.mark.parametrize("option", ["alibi_slopes", "sinks"])
+def test_an_encoder_refuses_sinks():
+    encoder = EncoderAttentionImpl(2, 8, 1.0, sinks=torch.ones(2))
+    with pytest.raises(UnsupportedError, match="sinks"):
+        encoder.process_weights_after_loading(torch.float32)
+
+
+@pytest.mark.parametrize("option", ["alibi_slopes", "dual_chunk_attention_config"])
 def test_attention_options_are_refused_rather_than_ignored(option):
     TorchAttentionImpl(2, 8, 1.0, **{option: None})
     with pytest.raises(UnsupportedError, match=option):

@@ -125,12 +125,18 @@ def test_a_cache_that_no_kernel_reads(config, flags):
 @pytest.mark.parametrize(
     ("device", "config", "flags", "layout", "feature"),
     [
-        ("host", quantised(DENSE, W8A8), "", {}, "dynamic W8A8"),
-        ("ascend-910b", DENSE, "--enable-lora", {}, "LoRA"),
+        ("host", quantised(DENSE, GPTQ, desc_act=True), "", {}, "desc_act"),
+        ("ascend-910b", MOE, "--enable-lora", {}, "LoRA"),
         ("host", DENSE, "--attention_backend=FLASH_ATTN", {}, "own attention"),
-        ("host", HYBRID, "", {}, "Mamba"),
+        (
+            "host",
+            HYBRID | {"architectures": ["OlmoHybridForCausalLM"], "full_attention_interval": 4},
+            "",
+            {},
+            "Mamba",
+        ),
         ("host", DENSE, "--cpu-offload-gb 1", {}, "offloading"),
-        ("ascend-910b", FP8_MLA, "", {}, "other quantised"),
+        ("ascend-910b", quantised(MLA, {"quant_method": "mxfp8"}), "", {}, "other quantisation"),
         ("ascend-910b", DENSE, "--kv-cache-dtype fp8", {}, "quantised KV cache"),
         ("ascend-910b", DENSE, "--dtype float32", {}, "float32"),
         ("ascend-910b", DENSE, "", {"tp": 16, "dcp": 2}, "without MLA"),

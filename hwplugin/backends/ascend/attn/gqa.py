@@ -4,11 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
-from vllm.v1.attention.backend import AttentionCGSupport, AttentionLayer, CommonAttentionMetadata
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionLayer,
+    CommonAttentionMetadata,
+    MultipleOf,
+)
 
 from hwplugin.backends.ascend import graphs
-from hwplugin.backends.ascend.attn.paging import StepLengths, split_cache
+from hwplugin.backends.ascend.attn import paging
+from hwplugin.backends.ascend.attn.paging import StepLengths
 from hwplugin.backends.ascend.operators import contracts, ops
 from hwplugin.backends.ascend.operators.fallback import is_fused
 from hwplugin.backends.ascend.patches import ASCEND_ATTENTION
@@ -36,7 +42,10 @@ class AscendAttentionImpl(TorchAttentionImpl):
         super().__init__(*args, **kwargs)
         shape = (self.num_heads, self.num_kv_heads, self.head_size)
         objection = contracts.against_gqa(*shape, self.window, self.soft_cap)
+        if self.sinks is not None:
+            objection = objection or "it has sinks"
         self.needs_tiles = not is_fused("an attention layer", objection)
+        self._shares_pages = get_current_vllm_config().model_config.is_hybrid
 
     def do_kv_cache_update(
         self,
@@ -48,8 +57,9 @@ class AscendAttentionImpl(TorchAttentionImpl):
     ) -> None:
         if self.needs_tiles:
             super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
-        else:
-            ops.write_cache(key, value, *self._caches(kv_cache), slot_mapping)
+            return
+        slots = paging.interleaved_slots(slot_mapping) if self._shares_pages else slot_mapping
+        ops.write_cache(key, value, *self._caches(kv_cache), slots)
 
     def attend(
         self, query: torch.Tensor, kv_cache: torch.Tensor, metadata: Any, output: torch.Tensor
@@ -62,7 +72,8 @@ class AscendAttentionImpl(TorchAttentionImpl):
         output[: metadata.tokens] = graphs.attend(call, metadata.lengths)[0]
 
     def _caches(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return split_cache(kv_cache, self.num_kv_heads, self.head_size)
+        lay_out = paging.interleave_cache if self._shares_pages else paging.split_cache
+        return lay_out(kv_cache, self.num_kv_heads, self.head_size)
 
 
 class AscendAttentionMetadataBuilder(TorchAttentionMetadataBuilder):
@@ -87,10 +98,13 @@ class AscendAttentionMetadataBuilder(TorchAttentionMetadataBuilder):
         self._lengths.set(
             batch.query_start_loc_cpu[1:].tolist(), batch.seq_lens_cpu_upper_bound.tolist()
         )
+        table = batch.block_table_tensor
+        if self.vllm_config.model_config.is_hybrid:
+            table = paging.interleaved_table(table, self.kv_cache_spec.block_size)
         return AscendAttentionMetadata(
             super().build(common_prefix_len, batch, fast_build).tiles_by_window,
             batch.num_actual_tokens,
-            batch.block_table_tensor,
+            table,
             self._lengths,
         )
 
@@ -101,5 +115,5 @@ class AscendAttentionBackend(TorchAttentionBackend):
     builder_class = AscendAttentionMetadataBuilder
 
     @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
-        return [contracts.BLOCK_SIZE]
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(contracts.BLOCK_SIZE)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from hwplugin.backends.ascend.operators.contracts import BLOCK_SIZE
@@ -19,6 +20,27 @@ def split_cache(cache: Tensor, heads: int, first_dim: int) -> tuple[Tensor, Tens
     first, second = memory.split([blocks * BLOCK_SIZE * heads * d for d in (first_dim, second_dim)])
     shape = (blocks, BLOCK_SIZE, heads)
     return first.view(*shape, first_dim), second.view(*shape, second_dim)
+
+
+def interleave_cache(cache: Tensor, heads: int, dim: int) -> tuple[Tensor, Tensor]:
+    """As `split_cache`, but every page keeps to its own memory, so cache groups may share it.
+
+    Blocks of keys and of values take turns. The two caches overlap, one block apart, and only
+    their even blocks are used.
+    """
+    blocks = cache.as_strided((cache.numel(),), (1,)).view(-1, BLOCK_SIZE, heads, dim)
+    return blocks[:-1], blocks[1:]
+
+
+def interleaved_slots(slots: Tensor) -> Tensor:
+    return (2 * slots - slots % BLOCK_SIZE).clamp_(min=-1)
+
+
+def interleaved_table(pages: Tensor, page_tokens: int) -> Tensor:
+    """One of vLLM's pages may be several of the operator's blocks."""
+    span = 2 * page_tokens // BLOCK_SIZE
+    within = torch.arange(0, span, 2, dtype=pages.dtype, device=pages.device)
+    return (pages[..., None] * span + within).flatten(1)
 
 
 class StepLengths:

@@ -1,6 +1,9 @@
-"""Linear and expert layers that keep a ModelSlim checkpoint's integer weights."""
+"""Linear and expert layers that keep a checkpoint's integer weights."""
 
+import functools
+import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,37 +20,67 @@ from vllm.model_executor.layers.linear import (
     register_weight_loader_v2_supported_method,
 )
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.parameter import ChannelQuantScaleParameter, ModelWeightParameter
+from vllm.model_executor.parameter import (
+    ChannelQuantScaleParameter,
+    GroupQuantScaleParameter,
+    ModelWeightParameter,
+    PackedvLLMParameter,
+)
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
 from hwplugin.backends.ascend.fused.moe import FusedExperts
 from hwplugin.backends.ascend.operators import contracts, ops
 from hwplugin.backends.ascend.operators.fallback import is_fused
 from hwplugin.errors import UnsupportedError
-from hwplugin.portable.quantised.integers import Form
+from hwplugin.portable.quantised.integers import Form, Holding
 
 PROJECTIONS = ("w13", "w2")
 
 
-def method_for(layer: LinearBase | RoutedExperts, form: Form) -> QuantizeMethodBase | None:
+def method_for(layer: LinearBase | RoutedExperts, stored: Holding) -> QuantizeMethodBase | None:
     if isinstance(layer, RoutedExperts):
-        return IntegerExperts(layer.moe_config, form)
+        moe = layer.moe_config
+        holding = _regrouped(stored, moe.hidden_dim, moe.intermediate_size_per_partition)
+        return IntegerExperts(moe, holding)
+    inputs = getattr(layer, "input_size_per_partition", layer.input_size)
+    outputs = getattr(layer, "output_partition_sizes", [layer.output_size])
+    holding = _regrouped(stored, inputs)
     objection = contracts.against_int8_linear(
-        getattr(layer, "input_size_per_partition", layer.input_size),
-        getattr(layer, "output_size_per_partition", layer.output_size),
-        is_mla_projection=layer.prefix.endswith("kv_b_proj"),
+        inputs, sum(outputs), is_mla_projection=layer.prefix.endswith("kv_b_proj")
     )
-    return IntegerLinear(form) if is_fused("an int8 layer, widened,", objection) else None
+    if holding.form is Form.W4A16:
+        objection = objection or contracts.against_int4(math.gcd(*outputs), holding.group)
+    return IntegerLinear(holding) if is_fused("a quantised layer, widened,", objection) else None
 
 
-def _row_parts(form: Form) -> tuple[str, ...]:
-    return ("weight_scale", "weight_offset") if form is Form.W8A16 else ("weight_scale",)
+def _regrouped(stored: Holding, *inputs: int) -> Holding:
+    """With the largest groups that neither the checkpoint's nor this rank's share cuts."""
+    return replace(stored, group=math.gcd(stored.group, *inputs)) if stored.group else stored
+
+
+def _scale_names(holding: Holding) -> tuple[str, ...]:
+    return ("weight_scale", "weight_offset") if holding.has_offsets else ("weight_scale",)
+
+
+def _empty_scales(holding: Holding, rows: tuple[int, ...], inputs: int) -> Tensor:
+    """Only the int8 product takes them in float32. Otherwise they have the model's type."""
+    groups = inputs // holding.group if holding.group else 1
+    dtype = torch.float32 if holding.form is Form.W8A8 else torch.get_default_dtype()
+    return torch.empty(*rows, groups, dtype=dtype)
+
+
+def _lay_out_scales(layer: torch.nn.Module, prefix: str, holding: Holding) -> None:
+    """From [..., outputs, groups] to [..., groups, outputs], or [..., outputs] for one group."""
+    for name in _scale_names(holding):
+        values = getattr(layer, prefix + name).data.mT.squeeze(-2).contiguous()
+        # The operators add their offset, which a checkpoint subtracts.
+        replace_parameter(layer, prefix + name, -values if name == "weight_offset" else values)
 
 
 @register_weight_loader_v2_supported_method
 class IntegerLinear(LinearMethodBase):
-    def __init__(self, form: Form) -> None:
-        self.form = form
+    def __init__(self, holding: Holding) -> None:
+        self.holding = holding
 
     def create_weights(
         self,
@@ -58,39 +91,50 @@ class IntegerLinear(LinearMethodBase):
         weight_loader: Callable[..., None],
         **kwargs: object,
     ) -> None:
-        rows = sum(output_partition_sizes)
+        rows, inputs = sum(output_partition_sizes), input_size_per_partition
         by_row = {"output_dim": 0, "weight_loader": weight_loader}
-        values = torch.empty(rows, input_size_per_partition, dtype=torch.int8)
-        layer.weight = ModelWeightParameter(data=values, input_dim=1, **by_row)
-        for part in _row_parts(self.form):
-            column = torch.empty(rows, 1, dtype=torch.float32)
-            layer.register_parameter(part, ChannelQuantScaleParameter(data=column, **by_row))
+        by_both = by_row | {"input_dim": 1}
+        if self.holding.form is Form.W4A16:
+            pairs = torch.empty(rows // 2, inputs, dtype=torch.int8)
+            layer.weight = PackedvLLMParameter(data=pairs, packed_dim=0, packed_factor=2, **by_both)
+        else:
+            values = torch.empty(rows, inputs, dtype=torch.int8)
+            layer.weight = ModelWeightParameter(data=values, **by_both)
+        for name in _scale_names(self.holding):
+            scales = _empty_scales(self.holding, (rows,), inputs)
+            if self.holding.group:
+                layer.register_parameter(name, GroupQuantScaleParameter(data=scales, **by_both))
+            else:
+                layer.register_parameter(name, ChannelQuantScaleParameter(data=scales, **by_row))
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
-        scale = layer.weight_scale.data.flatten()
-        if self.form is Form.W8A8:
+        _lay_out_scales(layer, "", self.holding)
+        if self.holding.form is Form.W8A8:
             replace_parameter(layer, "weight", layer.weight.data.T.contiguous())
-            replace_parameter(layer, "weight_scale", scale)
-            return
-        # The operator adds its offset, which the checkpoint subtracts.
-        offset = -layer.weight_offset.data.flatten()
-        replace_parameter(layer, "weight_offset", offset.to(layer.params_dtype))
-        replace_parameter(layer, "weight_scale", scale.to(layer.params_dtype))
+        elif self.holding.form is Form.W4A16:
+            replace_parameter(layer, "weight", ops.int4_words(layer.weight.data))
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         rows, weight, scale = x.flatten(0, -2), layer.weight, layer.weight_scale
-        if self.form is Form.W8A8:
+        if self.holding.form is Form.W8A8:
             rows = ops.int8_linear(rows, weight, scale)
         else:
-            rows = ops.weight_only_linear(rows, weight, scale, layer.weight_offset)
+            offset = layer.weight_offset if self.holding.has_offsets else None
+            rows = ops.weight_only_linear(rows, weight, scale, offset)
         output = rows.unflatten(0, x.shape[:-1])
         return output if bias is None else output + bias
 
 
+@functools.cache
+def _no_offsets(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The grouped operator insists on offsets, and all layers can share the same zeros."""
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
 class _IntegerExpertWeights(FusedMoEMethodBase):
-    def __init__(self, moe: FusedMoEConfig, form: Form) -> None:
+    def __init__(self, moe: FusedMoEConfig, holding: Holding) -> None:
         super().__init__(moe)
-        self.form = form
+        self.holding = holding
         if moe.has_bias:
             raise UnsupportedError(
                 "Integer experts cannot have a bias.", "Use the model's bf16 checkpoint."
@@ -105,43 +149,42 @@ class _IntegerExpertWeights(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **attributes: object,
     ) -> None:
-        width = intermediate_size_per_partition
+        width, holding = intermediate_size_per_partition, self.holding
         shapes = ((width * (1 + self.moe.is_act_and_mul), hidden_size), (hidden_size, width))
-        is_packed = self.form is Form.W4A16
-        if is_packed and (width % contracts.INT4_PER_WORD or hidden_size % contracts.INT4_PER_WORD):
+        is_packed = holding.form is Form.W4A16
+        objection = contracts.against_int4(math.gcd(width, hidden_size), holding.group)
+        if is_packed and objection:
             raise UnsupportedError(
-                f"A device's part of a 4-bit expert is {width} by {hidden_size}, and both must be "
-                f"multiples of {contracts.INT4_PER_WORD}.",
+                f"A device's part of a 4-bit expert is {width} by {hidden_size}, and {objection}.",
                 "Keep the experts whole with -ep.",
             )
-        attributes |= {"quant_method": FusedMoeWeightScaleSupported.CHANNEL.value}
+        scales = FusedMoeWeightScaleSupported["GROUP" if holding.group else "CHANNEL"]
+        attributes |= {"quant_method": scales.value}
 
-        def add(name: str, rows: int, columns: int, dtype: torch.dtype) -> None:
-            empty = torch.empty(num_experts, rows, columns, dtype=dtype)
+        def add(name: str, empty: Tensor) -> None:
             layer.register_parameter(name, Parameter(empty, requires_grad=False))
             set_weight_attrs(getattr(layer, name), attributes)
 
         for name, (rows, columns) in zip(PROJECTIONS, shapes, strict=True):
-            add(f"{name}_weight", rows // 2 if is_packed else rows, columns, torch.int8)
-            for part in _row_parts(self.form):
-                add(f"{name}_{part}", rows, 1, torch.float32)
+            stored_rows = rows // 2 if is_packed else rows
+            add(f"{name}_weight", torch.empty(num_experts, stored_rows, columns, dtype=torch.int8))
+            for part in _scale_names(holding):
+                add(f"{name}_{part}", _empty_scales(holding, (num_experts, rows), columns))
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        dtype = layer.params_dtype
         for name in PROJECTIONS:
+            _lay_out_scales(layer, f"{name}_", self.holding)
             weight = getattr(layer, f"{name}_weight").data
-            scale = getattr(layer, f"{name}_weight_scale").data.squeeze(2)
-            if self.form is Form.W8A8:
-                scale = scale.to(ops.grouped_scale_dtype(dtype))
+            scale = getattr(layer, f"{name}_weight_scale").data
+            if self.holding.form is Form.W8A8:
+                scale = scale.to(ops.grouped_scale_dtype(layer.params_dtype))
                 replace_parameter(layer, f"{name}_weight_scale", scale)
                 continue
-            if self.form is Form.W4A16:
+            if self.holding.form is Form.W4A16:
                 replace_parameter(layer, f"{name}_weight", ops.int4_words(weight))
-                offset = torch.zeros_like(scale)
-            else:
-                offset = -getattr(layer, f"{name}_weight_offset").data.squeeze(2)
-            replace_parameter(layer, f"{name}_weight_offset", offset.to(dtype))
-            replace_parameter(layer, f"{name}_weight_scale", scale.to(dtype))
+            if not self.holding.has_offsets:
+                zeros = _no_offsets(scale.shape, scale.dtype, scale.device)
+                setattr(layer, f"{name}_weight_offset", zeros)
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """Only vLLM's own kernels read one."""
@@ -149,7 +192,7 @@ class _IntegerExpertWeights(FusedMoEMethodBase):
 
 class IntegerExperts(FusedExperts, _IntegerExpertWeights):
     def _project(self, layer: RoutedExperts, name: str, rows: Tensor, counts: Tensor) -> Tensor:
-        if self.form is Form.W8A8:
+        if self.holding.form is Form.W8A8:
             return super()._project(layer, name, rows, counts)
         parts = (getattr(layer, f"{name}_weight{part}") for part in ("", "_scale", "_offset"))
         weight, scale, offset = parts

@@ -6,6 +6,7 @@ The rules are from op-plugin's docs/zh/custom_APIs. torch_npu checks few of them
 import torch
 
 from hwplugin.hardware import ascend
+from hwplugin.topology.models.converted import GROUP_UNIT
 
 BLOCK_SIZE = ascend.BLOCK_SIZE
 HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -40,6 +41,15 @@ def against_gqa(
     return "it caps its logits" if soft_cap else None
 
 
+def against_vision(dim: int, sequences: int, dtype: torch.dtype) -> str | None:
+    """A narrower head is padded with zeros."""
+    if dim > GQA_HEAD_DIM or dtype not in HALF_TYPES:
+        return f"its heads have {dim} values of {dtype}"
+    if sequences > ascend.MAX_REQUESTS:
+        return f"a step has more than {ascend.MAX_REQUESTS} images or windows"
+    return None
+
+
 def against_mla_decode(head_size: int) -> str | None:
     if head_size != LATENT_DIM + ROPE_DIM:
         return f"it caches {head_size} values a token, not {LATENT_DIM} + {ROPE_DIM}"
@@ -71,6 +81,14 @@ def against_int8_linear(inputs: int, outputs: int, is_mla_projection: bool) -> s
         return f"it maps {inputs} values to {outputs}"
     # Decode keeps that weight wide anyway.
     return "vLLM would cast the input of MLA's kv_b_proj to int8" if is_mla_projection else None
+
+
+def against_int4(outputs: int, group: int) -> str | None:
+    if outputs % INT4_PER_WORD:
+        return f"its sizes are no multiple of {INT4_PER_WORD}"
+    if group % GROUP_UNIT:
+        return f"a scale would serve {group} inputs, which is no multiple of {GROUP_UNIT}"
+    return None
 
 
 def against_gating(

@@ -142,6 +142,22 @@ def paged_gqa(
     )
 
 
+def attend_both_ways(
+    query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: float
+) -> Tensor:
+    """All are [tokens, heads, dim], and hold sequences that lie end to end."""
+    return _attention(
+        query,
+        value.shape[2],
+        causal=False,
+        wants_lse=False,
+        key=key.contiguous(),
+        value=value.contiguous(),
+        num_key_value_heads=key.shape[1],
+        scale=scale,
+    )(lengths)[0]
+
+
 def mla_prefill(
     query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor]:
@@ -335,7 +351,8 @@ def weight_only_grouped_linear(
 ) -> Tensor:
     """With (weight + offset) * scale, where those two are [experts, out] in the type of x.
 
-    weight is int8 [experts, out, in], or else comes from `int4_words`.
+    weight is int8 [experts, out, in], or else comes from `int4_words`. Those two may then be
+    [experts, groups, out].
     """
     weight = weight.transpose(1, 2) if weight.dtype == torch.int8 else weight
     return _grouped_matmul(x, weight, counts, antiquant_scale=[scale], antiquant_offset=[offset])
@@ -377,6 +394,15 @@ def int8_linear(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     )
 
 
-def weight_only_linear(x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-    """With (weight + offset) * scale. weight is int8 [out, in], and those two are [out]."""
-    return torch_npu.npu_weight_quant_batchmatmul(x.contiguous(), weight.T, scale, offset)
+def weight_only_linear(x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor | None) -> Tensor:
+    """With (weight + offset) * scale, where those two are [out] or [groups, out].
+
+    weight is int8 [out, in], or else comes from `int4_words`.
+    """
+    return torch_npu.npu_weight_quant_batchmatmul(
+        x.contiguous(),
+        weight.T if weight.dtype == torch.int8 else weight,
+        scale,
+        offset,
+        antiquant_group_size=x.shape[1] // len(scale) if scale.ndim == 2 else 0,
+    )

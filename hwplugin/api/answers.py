@@ -58,6 +58,8 @@ class Ranking:
 
 
 def judge_layout(question: Question, ask_vllm: bool, trust_remote_code: bool) -> Judgement:
+    if ask_vllm:
+        _require_the_real_checkpoint(question, "--verify")
     cluster = question.cluster()
     files = question.files()
     judge = question.judge(files, cluster)
@@ -79,6 +81,8 @@ def rank_layouts(
     question: Question, objective: Objective, output: Path | None = None, port: int = DEFAULT_PORT
 ) -> Ranking:
     """The best layout, if there is one, is saved to `output`."""
+    if output:
+        _require_the_real_checkpoint(question, "--output")
     cluster = question.cluster()
     files = question.files()
     judge = question.judge(files, cluster)
@@ -102,6 +106,14 @@ def notes(judge: Judge) -> list[str]:
         for doubt in (*judge.model.doubts, *judge.options.doubts())
     ]
     return [*estimates, *judge.cluster.fabric.warnings]
+
+
+def _require_the_real_checkpoint(question: Question, flag: str) -> None:
+    if question.weights is not None:
+        raise BadInputError(
+            f"{flag} needs the checkpoint itself, and --weights only supposes one.",
+            "Make the checkpoint, and name it with no --weights.",
+        )
 
 
 def _with_enough_nodes(judge: Judge, layout: Layout) -> Judge:

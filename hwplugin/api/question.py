@@ -14,6 +14,7 @@ from hwplugin.topology.machines.fabric import Fabric
 from hwplugin.topology.machines.smi import read_fabric
 from hwplugin.topology.models.config import ModelFiles, find_model, with_options
 from hwplugin.topology.models.reader import read_model
+from hwplugin.topology.models.wished import with_weights
 from hwplugin.topology.planner import Wishes
 from hwplugin.topology.serving.arguments import refuse_planned_options
 from hwplugin.topology.serving.layout import MAX_DEVICES
@@ -63,6 +64,7 @@ class Question:
     mm_encoder_tp_mode: str | None = None
     speculative_config: str | Mapping[str, object] | None = None
     language_model_only: bool = False
+    weights: str | None = None
 
     def __post_init__(self) -> None:
         for name in _COUNTS:
@@ -113,7 +115,10 @@ class Question:
 
     def judge(self, files: ModelFiles, cluster: Cluster) -> Judge:
         options = self.options()
-        model = read_model(with_options(files.read(), options))
+        config = with_options(files.read(), options)
+        if self.weights is not None:
+            config = with_weights(config, self.weights, RECORDS[cluster.device.backend])
+        model = read_model(config)
         return Judge(model, options, cluster, self.nodes_per_replica, self.replicas)
 
     def _passed_on(self) -> list[str]:

@@ -11,6 +11,7 @@ import typer
 
 from hwplugin.api import question as api
 from hwplugin.api.question import MAX_DEVICES_PER_NODE
+from hwplugin.topology.models.wished import FORMATS
 from hwplugin.topology.serving.layout import MAX_DEVICES
 
 _CLUSTER = "Cluster"
@@ -74,6 +75,10 @@ class Question(api.Question):
     language_model_only: Annotated[
         bool, _option(_SERVING, "Leave out the vision tower.", "--language-model-only")
     ] = False
+    weights: Annotated[
+        str | None,
+        typer.Option(help=f"Suppose that the checkpoint is in one of {', '.join(FORMATS)}."),
+    ] = None
 
 
 def asks_a_question(command: Callable[..., None]) -> Callable[..., None]:

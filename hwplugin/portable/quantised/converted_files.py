@@ -120,7 +120,10 @@ class Bytes(Stored):
             return _Floats(floats.mul_(scale.reshape(-1, 1)))
         block_rows, block_columns = blocks[scale.shape[0], scale.shape[1]]
         bands = scale.repeat_interleave(block_columns, dim=1)[:, :columns]
-        return _Floats(floats.mul_(bands.repeat_interleave(block_rows, dim=0)[:rows]))
+        whole = rows // block_rows
+        floats[: whole * block_rows].unflatten(0, (whole, block_rows)).mul_(bands[:whole, None])
+        floats[whole * block_rows :].mul_(bands[-1])
+        return _Floats(floats)
 
     def _blocks(self) -> list[list[int]]:
         stated = (

@@ -16,14 +16,16 @@ def flags_of(layout):
 
 
 def assert_served(portable, folder, reference, layout, operators, fault, *flags):
-    """Rounding FP8 to int8 adds an error of its own."""
+    """test_fp8_accuracy.py has the cost of rounding FP8 to int8. Here the reference shares it."""
     if portable.is_exact:
         with portable.start(folder, *flags_of(layout), *flags) as engine:
             checks.assert_parity_on_host(engine, reference)
         return
-    tolerance = TOLERANCES["int8" if fault == "reverse_weight_scales" else "float16"]
+    tolerance = portable.tolerance
     with portable.start(folder, *flags_of(layout), *flags, *MEASURING) as engine:
         assert "more memory than planned" not in engine.log
+        if "converts FP8 weights to int8" in engine.log:
+            decoded.round_to_int8(reference)
         checks.assert_the_planner_sizes_it(engine, folder, **layout)
         checks.assert_floats_stayed_within_a_layer(engine, reference)
         with portable.expecting(engine, operators):

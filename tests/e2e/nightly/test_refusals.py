@@ -32,7 +32,7 @@ TWO_MODULES = {"num_nextn_predict_layers": 2}
 GEMMA_3 = {
     "architectures": ["Gemma3ForConditionalGeneration"],
     "model_type": "gemma3",
-    "text_config": configs.SLIDING,
+    "text_config": configs.INVENTED["sliding"],
 }
 KIMI_LINEAR = {
     "architectures": ["KimiLinearForCausalLM"],

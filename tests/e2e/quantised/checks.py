@@ -31,6 +31,8 @@ def assert_the_planner_sizes_it(engine, folder, **layout):
 def assert_floats_stayed_within_a_layer(engine, reference):
     """Beyond those that the loaded model keeps, which the planner's figure bounds."""
     layer = sum(weight.numel() for weight in reference.model.layers[-1].parameters())
-    passing = max(rank["passing"] for rank in engine.ask_workers("floats_while_loading"))
+    ranks = engine.ask_workers("floats_while_loading")
+    assert all(rank["kept"] >= reference.lm_head.weight.numel() // len(ranks) for rank in ranks)
+    passing = max(rank["passing"] for rank in ranks)
     print(f"loading held {passing} further floats at most, and a layer has {layer} weights")
-    assert 0 < passing < layer
+    assert passing < layer

@@ -53,3 +53,13 @@ def reference(folder, scratch, floats=None):
         ) is None:
             layer.register_forward_hook(lambda _, inputs, output, bias=bias: output + bias)
     return model
+
+
+@torch.no_grad()
+def round_to_int8(model):
+    """As Ascend holds an FP8 checkpoint: with a bfloat16 scale for each row, but for MLA's."""
+    for name, weight in model.named_parameters():
+        is_linear = "_proj" in name or "wq_b" in name
+        if is_linear and "kv_b_proj" not in name and "weights_proj" not in name:
+            scale = (weight.abs().amax(-1, keepdim=True) / 127).bfloat16().float()
+            weight.copy_((weight / scale).round() * scale)

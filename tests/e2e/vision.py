@@ -80,6 +80,8 @@ def save_qwen(folder, model_type, text_model, **changes):
         **dict(zip(keys, tokenizer.convert_tokens_to_ids(_QWEN_TOKENS), strict=True)),
     )
     _save_model(folder, config)
+    if model_type == "qwen3_vl_moe":
+        _transpose_experts(folder)
     size = {"patch_size": 16, "size": {"shortest_edge": 32**2, "longest_edge": 256**2}}
     transformers.Qwen3VLProcessor(
         image_processor=transformers.Qwen2VLImageProcessor(**size),
@@ -88,6 +90,13 @@ def save_qwen(folder, model_type, text_model, **changes):
         chat_template=tokenizer.chat_template,
     ).save_pretrained(folder)
     return folder
+
+
+def _transpose_experts(folder):
+    """As they are published. transformers reads either form, and saves the other."""
+    weights = load_file(folder / "model.safetensors")
+    weights |= {name: x.mT.contiguous() for name, x in weights.items() if ".experts." in name}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 def save_kimi(folder, text_model, **changes):

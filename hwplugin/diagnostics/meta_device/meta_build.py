@@ -66,7 +66,8 @@ def _answer(parser: argparse.ArgumentParser, words: list[str], trust: bool) -> d
         if _is_refusal(error):
             return {"valid": False, "error": _describe(error)}
         return {"failure": _describe(error)}
-    return {"valid": True, "weights_gib": weights / GIB, "kv_bytes_per_token": cache}
+    sizes = {"weights_gib": weights / GIB, "kv_bytes_per_token": cache}
+    return {"valid": True, "is_quantised": bool(config.model_config.quantization), **sizes}
 
 
 def _engine_config(arguments: argparse.Namespace, trust: bool) -> Any:

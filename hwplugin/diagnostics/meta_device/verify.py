@@ -81,8 +81,12 @@ def _interpret(answer: dict, case: Case, built_from: str, device: Device) -> Ver
         raise BadInputError(cause, "See `vllm serve --help`.")
     if fault := answer.get("failure"):
         raise UnsupportedError(f"The meta-device check broke down: {fault}.", NO_VERDICT)
-    if limit := answer.get("backend_limit"):
-        if stand_in := record_of(device.backend).meta_device_stand_in:
+    stand_in = record_of(device.backend).meta_device_stand_in
+    limit = answer.get("backend_limit")
+    if answer.pop("is_quantised", False) and stand_in:
+        limit = "it holds quantised weights as floats"
+    if limit:
+        if stand_in:
             cause = f"The {stand_in} backend cannot stand in for {device.backend} here ({limit})"
             raise UnsupportedError(cause, NO_VERDICT)
         answer = {"valid": False, "error": limit}

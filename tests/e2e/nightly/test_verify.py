@@ -65,10 +65,16 @@ def test_remote_code_runs_when_trusted(tmp_path):
 
 
 def test_hosts_limits_refuse_a_layout_on_host_and_give_no_verdict_for_ascend(tmp_path):
+    folder, flags = model_with_code(tmp_path / "model"), ["--enable-sleep-mode"]
+    assert "sleep mode" in verify(folder, find_device("host"), Layout(), flags).error
+    with pytest.raises(UnsupportedError, match=r"cannot stand in.*sleep mode"):
+        verify(folder, find_device("ascend-910b"), Layout(), flags)
+
+
+def test_host_decodes_quantised_weights_and_so_gives_no_verdict_for_ascend(tmp_path):
     fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     folder = model_with_code(tmp_path / "model", quantization_config=fp8)
-    assert "quantised" in verify(folder, find_device("host"), Layout(), []).error
-    with pytest.raises(UnsupportedError, match="cannot stand in"):
+    with pytest.raises(UnsupportedError, match=r"cannot stand in.*as floats"):
         verify(folder, find_device("ascend-910b"), Layout(), [])
 
 

@@ -56,7 +56,7 @@ def test_off_leaves_vllm_its_own_platform():
 REFUSED_CONFIGS = {
     "LoRA": {"enable_lora": True},
     "sleep mode": {"enable_sleep_mode": True},
-    "quantised checkpoints": {"quantization": "fp8"},
+    "quantising at start-up": {"quantization": "fp8"},
     "speculation other than": {
         "speculative_config": {
             "method": "ngram",

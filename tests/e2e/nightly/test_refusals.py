@@ -29,6 +29,10 @@ LONG = {"max_position_embeddings": 1 << 20}
 NGRAM = '--speculative-config \'{"method": "ngram", "num_speculative_tokens": 2}\''
 MTP = "-sc.method deepseek_mtp -sc.num_speculative_tokens 2"
 TWO_MODULES = {"num_nextn_predict_layers": 2}
+QWEN3_5 = configs.HYBRID | {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text",
+}
 GEMMA_3 = {
     "architectures": ["Gemma3ForConditionalGeneration"],
     "model_type": "gemma3",
@@ -85,7 +89,7 @@ LINES = {
     "text alone": Line(None, "--language-model-only", config=GEMMA_3),
     "delta net": Line(support.DELTA_NET, config=configs.HYBRID),
     "hybrid": Line(support.HYBRID, config=MLA | KIMI_LINEAR),
-    "replayed states": Line(support.REPLAYED_STATES, "--use-replayssm", config=configs.HYBRID),
+    "replayed states": Line(support.REPLAYED_STATES, "--use-replayssm", config=QWEN3_5),
     "encoder-decoder": Line(support.ENCODER_DECODER, config=DENSE | {"is_encoder_decoder": True}),
     "runner": Line(support.POOLING, "--runner pooling", config=DENSE),
     "convert": Line(support.POOLING, "--convert embed", config=DENSE),

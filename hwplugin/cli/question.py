@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -75,6 +75,7 @@ class Question(api.Question):
     language_model_only: Annotated[
         bool, _option(_SERVING, "Leave out the vision tower.", "--language-model-only")
     ] = False
+    _: KW_ONLY  # so that each command's own parameters keep their places
     weights: Annotated[
         str | None,
         typer.Option(help=f"Suppose that the checkpoint is in one of {', '.join(FORMATS)}."),
@@ -90,6 +91,7 @@ def asks_a_question(command: Callable[..., None]) -> Callable[..., None]:
     def run(**values: Any) -> None:
         command(Question(**{name: values.pop(name) for name in shared}), **values)
 
-    run.__signature__ = inspect.Signature([*shared.values(), *own])  # type: ignore[attr-defined]
+    parameters = sorted([*shared.values(), *own], key=lambda parameter: parameter.kind)
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {one.name: one.annotation for one in (*shared.values(), *own)}
     return run

@@ -5,6 +5,7 @@ import shutil
 import sys
 
 from tests.e2e.test_startup import CONFIGURE, run
+from tests.ut.topology.configs import compressed
 
 QUANTISED = "other quantisation"
 REFUSED_ON_ASCEND = (
@@ -14,7 +15,7 @@ REFUSED_ON_ASCEND = (
     ),
     (
         QUANTISED,
-        {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True, "sym": True},
+        compressed({"type": "int", "num_bits": 8}),
     ),
     ("float32", {"dtype": "float32"}),
     ("a quantised KV cache", {"kv_cache_dtype": "fp8"}),

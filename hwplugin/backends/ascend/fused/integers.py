@@ -147,7 +147,7 @@ class _IntegerExpertWeights(FusedMoEMethodBase):
         hidden_size: int,
         intermediate_size_per_partition: int,
         params_dtype: torch.dtype,
-        **attributes: object,
+        **extra_weight_attrs: object,
     ) -> None:
         width, holding = intermediate_size_per_partition, self.holding
         shapes = ((width * (1 + self.moe.is_act_and_mul), hidden_size), (hidden_size, width))
@@ -159,7 +159,7 @@ class _IntegerExpertWeights(FusedMoEMethodBase):
                 "Keep the experts whole with -ep.",
             )
         scales = FusedMoeWeightScaleSupported["GROUP" if holding.group else "CHANNEL"]
-        attributes |= {"quant_method": scales.value}
+        attributes = extra_weight_attrs | {"quant_method": scales.value}
 
         def add(name: str, empty: Tensor) -> None:
             layer.register_parameter(name, Parameter(empty, requires_grad=False))

@@ -172,5 +172,5 @@ def test_experts_with_some_on_other_ranks(activation, limit, formula, weight_on_
 
 
 def test_an_unknown_activation_is_refused_before_weights_exist():
-    with pytest.raises(UnsupportedError, match="swigluoai"):
-        experts_method("swigluoai").create_weights(None)
+    with pytest.raises(UnsupportedError, match="swiglustep"):
+        experts_method("swiglustep").create_weights(None)

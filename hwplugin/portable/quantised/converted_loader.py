@@ -57,8 +57,9 @@ class ConvertingLoader(DefaultModelLoader):
             return weights
         config = get_current_vllm_config().quant_config
         if isinstance(config, IntegerConfig):
-            shapes.check(model, config, checkpoint, checkpoint.shapes())
-            _require_whole_layers(model, config, checkpoint, model_config)
+            stored = checkpoint.shapes()
+            shapes.check(model, config, checkpoint, stored)
+            _require_whole_layers(model, config, checkpoint, stored, model_config)
         is_fp8 = converted.weights_of(_settings(model_config)) is Weights.FP8
         if is_fp8 and any(hasattr(layer, "holdings") for layer in model.modules()):
             logger.info(
@@ -89,10 +90,13 @@ def _settings(model_config: ModelConfig) -> Section:
 
 
 def _require_whole_layers(
-    model: Module, config: IntegerConfig, checkpoint: Checkpoint, model_config: ModelConfig
+    model: Module,
+    config: IntegerConfig,
+    checkpoint: Checkpoint,
+    stored: shapes.Shapes,
+    model_config: ModelConfig,
 ) -> None:
     """vLLM takes a fused layer to be loaded once any part is, and skips a bias that it lacks."""
-    stored = checkpoint.shapes()
     # Gemma 4's keys also serve as its values.
     optional = ("v_proj",) if getattr(model_config.hf_text_config, "attention_k_eq_v", 0) else ()
     for layer in model.modules():

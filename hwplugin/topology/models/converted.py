@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from hwplugin.topology.models.config import Section
-from hwplugin.topology.usage import Weights
+from hwplugin.topology.usage import DUMMY_WEIGHTS, Weights
 
 METHOD = "hwplugin_converted"  # the quantisation and the --load-format that the engine turns to
 FORMATS = (Weights.INT4, Weights.FP8)
@@ -69,6 +69,6 @@ def _numbers(side: Section) -> tuple[str, int]:
 
 
 def load_format_objection(load_format: str) -> str:
-    if load_format in ("auto", "hf", "safetensors", "dummy", METHOD):
+    if load_format in ("auto", "hf", "safetensors", DUMMY_WEIGHTS, METHOD):
         return ""
     return f"The load format {load_format} cannot convert a quantised checkpoint."

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.emulator import counters, graphs, memory
+from tests.emulator import ai_cpu, counters, formats, graphs, memory
 from tests.emulator.errors import ContractError, NotEmulatedError
 from tests.emulator.runtime import supervised
 
@@ -18,6 +18,7 @@ _NO_ARITHMETIC = {
 }
 _COPIES = {"aten._to_copy", "aten.clone", "aten.contiguous", "aten.copy_", "aten.to"}
 _INDEXING = {"aten.index", "aten.index_put", "aten.index_put_", "aten._index_put_impl_"}
+_MATMULS = {"aten.addmm", "aten.bmm", "aten.linear", "aten.matmul", "aten.mm"}
 _UNTAGGED_DYNAMIC = {"aten.nonzero_numpy", "aten.repeat_interleave", "aten.where"}
 # Their CPU kernels clone the storage of the first argument: for an alias, all of memory.
 _STORAGE_CLONERS = {"aten.diagonal_scatter", "aten.select_scatter", "aten.slice_scatter"}
@@ -90,6 +91,9 @@ def _fill(name, operator, args, kwargs, result, reference):
     if outputs and outputs[0].is_meta:
         return result
     _check_dtypes(name, args, kwargs, outputs)
+    _check_formats(name, args, outputs)
+    if outputs and ai_cpu.takes(name, args, kwargs, outputs[0]):
+        counters.note_ai_cpu(name)
     if kwargs.get("alpha", 1) != 1 and outputs[0].dtype == torch.int32:
         raise ContractError(f"{name} with an alpha computes int32 in float32 (ops-math, aclnn_add)")
     tasks = graphs.recording()
@@ -129,6 +133,15 @@ def _check_dtypes(name, args, kwargs, outputs):
         only_moves_bytes = name in _COPIES and {tensor.dtype for tensor in tensors} == barred
         if not only_moves_bytes:
             raise ContractError(f"{name}: the device has no {barred.pop()} arithmetic")
+
+
+def _check_formats(name, args, outputs):
+    """torch_npu converts a whole NZ tensor for a kernel that wants ND, and may answer in NZ."""
+    if tiled := formats.in_nz(tensors_in(args)):
+        for tensor in tiled:
+            formats.require_whole(name, tensor, may_be_transposed=name in _MATMULS)
+        for output in outputs:
+            formats.note(output)
 
 
 def _read_scalar(name, operator, args, kwargs):
@@ -182,6 +195,9 @@ def _maybe_dynamic(name, operator, args, kwargs):
     counters.operators[name] += 1
     torch.npu.current_stream().synchronize()
     values = operator(*on_host(args), **{key: on_host(value) for key, value in kwargs.items()})
+    _check_formats(name, args, ())
+    if ai_cpu.takes(name, args, kwargs, args[0]):
+        counters.note_ai_cpu(name)
     if operator._schema.is_mutable:
         return args[0]
     device = next(tensor.device for tensor in tensors_in(args) if not tensor.is_cpu)

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.emulator import aten, counters, memory, operators
+from tests.emulator import aten, counters, formats, memory, operators
 
 _KEY = torch._C.DispatchKey
 _ON_DEVICE = torch._C.DispatchKeySet(_KEY.PrivateUse1)
@@ -108,6 +108,8 @@ def _directly(name, operator, args, kwargs):
 def _allocate(name, operator, args, kwargs):
     counters.operators[name] += 1
     result = operator(*args, **kwargs)
+    if name == "npu.empty_with_format" or formats.in_nz(aten.tensors_in(args)):
+        formats.note(result)
     return result if result.is_meta else memory.poison(result)
 
 

@@ -3,30 +3,46 @@
 import os
 import signal
 import threading
-from types import MappingProxyType
 
 import torch
 
 WRONG_FACTOR = 1.05
-_PLANTED = MappingProxyType(
-    dict(pair.split("=") for pair in os.environ.get("NPU_EMULATOR_FAULTS", "").split(",") if pair)
-)
+_FAULTS = ("wrong", "refuse", "crash", "hang")
 
 
-def applied(name, arguments, values):
-    """The values that an operator's reference gave, as its planted fault leaves them."""
-    fault = _PLANTED.get(name.removeprefix("npu.").lstrip("_"))
-    if fault is None:
-        return values
+def _planted(name):
+    pairs = os.environ.get("NPU_EMULATOR_FAULTS", "").split(",")
+    planted = dict(pair.lstrip("_").split("=") for pair in pairs if pair)
+    fault = planted.get(name.partition(".")[2].lstrip("_"))
+    if fault not in (None, *_FAULTS):
+        raise ValueError(f"{fault} is not one of the faults: {', '.join(_FAULTS)}")
+    return fault
+
+
+def on_call(name):
+    """A refusal comes from CANN's checks on the host, so nothing has been launched."""
+    if _planted(name) == "refuse":
+        raise RuntimeError(
+            f"call {name} failed, error code is 161002\n"
+            "EZ1001: the parameters are not supported (a planted fault)"
+        )
+
+
+def applied(name, values, written, exact):
+    """The values that an operator's reference gave, as its planted fault leaves them.
+
+    `written` are the arguments that it changed in place, and `exact` the positions to spare.
+    """
+    fault = _planted(name)
     if fault == "crash":
         os.kill(os.getpid(), signal.SIGKILL)  # unlike an abort, it leaves no core file
     if fault == "hang":
         threading.Event().wait()
     if fault != "wrong":
-        raise ValueError(f"{fault} is not one of the faults: wrong, crash, hang")
-    if not values:  # it works in place
-        (arguments["out"][0] if "out" in arguments else arguments["key_cache"]).mul_(WRONG_FACTOR)
-    return [None if value is None else _wrong(value) for value in values]
+        return values
+    for tensor in written:
+        tensor.copy_(_wrong(tensor))
+    return [x if x is None or place in exact else _wrong(x) for place, x in enumerate(values)]
 
 
 def _wrong(value):

@@ -50,7 +50,7 @@ def recording(stream=None):
     stream = stream or torch.npu.current_stream().npu_stream
     if _open.update and _open.update.stream == stream:
         return _open.update.tasks
-    return _open.graph if library.emulator_is_captured(stream) else None
+    return _open.graph if library.emulator_add_step(stream) else None
 
 
 def launch(name, task, stream=None):
@@ -71,11 +71,17 @@ def _begin_capture(stream):
 
 @implements("aclmdlRICaptureEnd", c_void_p, POINTER(c_size_t))
 def _end_capture(stream, handle):
+    unjoined = library.emulator_unjoined()
     library.emulator_set_capture(stream, 0)
     handle[0] = len(_graphs)
     unfinished, _open.graph, _open.group = _open.group, None, None
     if unfinished:
         raise ContractError("the capture ended inside a task group")
+    if unjoined:
+        raise ContractError(
+            f"{unjoined} stream(s) joined the capture and never rejoined the capturing stream "
+            "[rt_error_codes.h, ACL_ERROR_RT_STREAM_UNJOINED]"
+        )
 
 
 @implements("aclmdlRIExecuteAsync", c_size_t)
@@ -120,6 +126,7 @@ def _end_update(stream):
     if old != new:
         raise ContractError(f"an update must repeat the group's tasks {old}, but issued {new}")
     graph[span] = update.tasks
+    counters.updates += 1
 
 
 # An ExternalEvent is a word of device memory. `record` writes 1; `wait` waits for 1 and writes 0.

@@ -5,9 +5,11 @@ only the stream.
 """
 
 import ctypes
+import os
 import threading
 import uuid
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, c_char, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
 
 import torch
 
@@ -34,7 +36,55 @@ _DTYPES = {
 _REDUCIBLE = {_DTYPES[code] for code in (0, 1, 2, 3, 4, 5, 11)}
 _REDUCTIONS = (torch.add, torch.mul, torch.maximum, torch.minimum)
 _SIZES = POINTER(c_uint64)
-_communicators = []
+_DEFAULT_BUFFER_MB = 200
+_NOT_SET = 0xFFFFFFFF
+COLLECTIVES, TOKEN_EXCHANGE = "collectives", "dispatch and combine"
+_communicators = {}
+_strdup = ctypes.CDLL(None).strdup
+_strdup.restype = c_size_t
+
+
+@dataclass
+class Communicator:
+    """`group` is torch's name for the process group. An `expansion_mode` of 0 is the default."""
+
+    name: str
+    links: Links
+    group: str
+    buffer_mb: int
+    variable_mb: int
+    expansion_mode: int
+    use: str | None = None
+
+    def use_for(self, use):
+        if self.use not in (None, use):
+            raise ContractError(
+                f"a group for {TOKEN_EXCHANGE} can have no other use "
+                "[npu_moe_distribute_dispatch_v2's page, Constraints]"
+            )
+        self.use = use
+
+
+def communicators():
+    """Those of this process. torch_npu makes one when a group is first used or asked its name."""
+    return list(_communicators.values())
+
+
+def named(name):
+    return next((found for found in _communicators.values() if found.name == name), None)
+
+
+class _Config(ctypes.Structure):
+    """The start of HcclCommConfig."""
+
+    _fields_ = (
+        ("reserved", c_char * 24),
+        ("buffer_mb", c_uint32),
+        ("deterministic", c_uint32),
+        ("group", c_char * 128),
+        ("label", c_char * 128),
+        ("expansion_mode", c_uint32),
+    )
 
 
 class _Item(ctypes.Structure):
@@ -84,8 +134,9 @@ def _collective(name, *argument_types):
     def register(prepare):
         @implements(name, *argument_types, c_size_t, c_void_p)
         def call(*arguments):
-            *rest, communicator, stream = arguments
-            task = prepare(_communicators[communicator - 1], *rest)
+            *rest, handle, stream = arguments
+            _communicators[handle].use_for(COLLECTIVES)
+            task = prepare(_communicators[handle].links, *rest)
             if _group.depth and prepare is _receive:
                 _group.receives += ((f"hccl.{name}", task, stream),)
             else:
@@ -124,13 +175,24 @@ def _name_communicator(root_info):
 
 @implements("HcclCommInitRootInfo", c_uint32, c_char_p, c_uint32, POINTER(c_size_t))
 def _join(size, name, rank, handle):
-    _communicators.append(Links(name.decode(), size, rank))
-    handle[0] = len(_communicators)
+    _join_with_config(size, name, rank, [_Config(buffer_mb=_NOT_SET)], handle)
 
 
-@implements("HcclCommInitRootInfoConfig", c_uint32, c_char_p, c_uint32, c_void_p, POINTER(c_size_t))
+@implements(
+    "HcclCommInitRootInfoConfig", c_uint32, c_char_p, c_uint32, POINTER(_Config), POINTER(c_size_t)
+)
 def _join_with_config(size, name, rank, config, handle):
-    _join(size, name, rank, handle)
+    config = config[0]
+    variable_mb = int(os.environ.get("HCCL_BUFFSIZE") or _DEFAULT_BUFFER_MB)
+    handle[0] = _strdup(name)  # never freed: torch_npu may ask for the name once Python has gone
+    _communicators[handle[0]] = Communicator(
+        name.decode(),
+        Links(name.decode(), size, rank),
+        config.group.decode(),
+        variable_mb if config.buffer_mb == _NOT_SET else config.buffer_mb,
+        variable_mb,
+        config.expansion_mode,
+    )
 
 
 @implements("pad_row", c_void_p, c_size_t, c_void_p, c_size_t)

@@ -38,3 +38,10 @@ def poison(tensor):
 
 def poisoned(shape, dtype):
     return poison(torch.empty(shape, dtype=dtype, device=_CPU))
+
+
+def padded(rows, length):
+    """The rows, and then poison for those that a kernel leaves unwritten."""
+    result = poisoned((length, *rows.shape[1:]), rows.dtype)
+    result[: len(rows)] = rows
+    return result

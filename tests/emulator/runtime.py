@@ -9,6 +9,7 @@ import torch
 library = ctypes.PyDLL("libascendcl.so")
 library.emulator_set_capture.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 library.emulator_is_captured.argtypes = (ctypes.c_void_p,)
+library.emulator_add_step.argtypes = (ctypes.c_void_p,)
 library.aclrtGetSocName.restype = ctypes.c_char_p
 
 _supervise = library.emulator_supervise

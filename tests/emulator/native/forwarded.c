@@ -1,6 +1,6 @@
 // Functions whose bodies are in Python: graphs in graphs.py, and HCCL in hccl.py.
 
-#include <stdio.h>
+#include <string.h>
 
 #include "emulator.h"
 
@@ -53,7 +53,8 @@ int HcclGetCommAsyncError(void *communicator, int *error) {
   return OK;
 }
 
-int HcclGetCommName(void *communicator, char *name) {
-  sprintf(name, "emulated-%p", communicator);
+// A communicator's handle is the address of its name.
+int HcclGetCommName(const char *communicator, char *name) {
+  strcpy(name, communicator);
   return OK;
 }

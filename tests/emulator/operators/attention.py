@@ -44,8 +44,9 @@ def _both_versions(pattern):
             return function(Call(**arguments))
 
         take_call.__signature__ = inspect.signature(Call)
-        reference(pattern.format(""), version=1)(take_call)
-        reference(pattern.format("_v2"), renamed=_V2_NAMES, version=2)(take_call)
+        reference(pattern.format(""), fixed={"version": 1}, writes=("out",))(take_call)
+        v2 = {"renamed": _V2_NAMES, "fixed": {"version": 2}, "writes": ("out",)}
+        reference(pattern.format("_v2"), **v2)(take_call)
         return function
 
     return register

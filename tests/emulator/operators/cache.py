@@ -14,11 +14,20 @@ from tests.emulator.operators.rules import (
 
 PARAMETERS = "page, Parameters"
 CONSTRAINTS = "page, Constraints"
-# The page allows no negative slot. The kernel skips one, and vLLM pads with this value.
+# The pages allow no negative slot. The kernels skip one, and vLLM pads with this value.
 PADDING_SLOT = -1
 
 
-@reference("npu_scatter_pa_kv_cache")
+def written_slots(slot_mapping, capacity, source):
+    """Returns which tokens are not padding, and their slots."""
+    written = slot_mapping != PADDING_SLOT
+    slots = slot_mapping[written].long()
+    require(((slots >= 0) & (slots < capacity)).all(), "a slot lies outside the cache", source)
+    require(len(slots.unique()) == len(slots), "slots must not repeat", source)
+    return written, slots
+
+
+@reference("npu_scatter_pa_kv_cache", writes=("key_cache",))
 def scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, cache_mode):
     emulated(cache_mode in (None, "Norm"), f"cache_mode {cache_mode}, which is an NZ layout")
     emulated(key.dim() != 4, "the compressed form of npu_scatter_pa_kv_cache")
@@ -36,11 +45,7 @@ def scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, cache_
     require_shape((*pages, *value.shape[1:]), "page, Function", value_cache=value_cache)
 
     def kernel():
-        written = slot_mapping != PADDING_SLOT
-        slots = slot_mapping[written].long()
-        in_range = (slots >= 0) & (slots < pages.numel())
-        require(in_range.all(), "a slot lies outside the cache", CONSTRAINTS)
-        require(len(slots.unique()) == len(slots), "slots must not repeat", CONSTRAINTS)
+        written, slots = written_slots(slot_mapping, pages.numel(), CONSTRAINTS)
         key_cache.flatten(0, 1)[slots] = key[written]
         value_cache.flatten(0, 1)[slots] = value[written]
 

@@ -1,4 +1,4 @@
-"""Grouped and int8 matrix products, and the quantiser that feeds them."""
+"""Grouped, batched and int8 matrix products."""
 
 import itertools
 
@@ -23,7 +23,7 @@ SINGLE = "page, Constraints, one x, one weight and one y"
 INNER_LIMIT = 65536
 
 
-def _product(x, weight, bias, scale=None, token_scale=None):
+def product(x, weight, bias, scale=None, token_scale=None):
     """An int32 bias is added before the scales, and any other after them (page, Function)."""
     if scale is None:
         result = x.float() @ weight.float()
@@ -37,20 +37,36 @@ def _product(x, weight, bias, scale=None, token_scale=None):
     return result if bias is None else result + bias.float()
 
 
-@reference("npu_dynamic_quant", renamed={"input": "x"})
-def dynamic_quant(x, dst_type):
-    require_dtype(HALVES, PARAMETERS, x=x)
-    require(x.dim() > 1, "x must have at least 2 axes", PARAMETERS)
-    emulated(scalar_type(dst_type, torch.int8) == torch.int8, "quantising to other than int8")
-
-    def kernel():
-        scale = x.float().abs().amax(-1) / 127
-        return (x.float() / scale[..., None]).round().nan_to_num(0), scale
-
-    return kernel
+def group_spans(group_list, are_counts, rows):
+    """Each group that has rows, and its slice of them."""
+    ends = (group_list.cumsum(0) if are_counts else group_list).tolist()
+    spans = list(itertools.pairwise([0, *ends]))
+    require(all(start <= end for start, end in spans), "a group is negative", PARAMETERS)
+    # The page wants every row in a group; aclnnGroupedMatmulV5 allows fewer.
+    require(ends[-1] <= rows, "the groups hold more rows than x", CONSTRAINTS)
+    return [(group, slice(start, end)) for group, (start, end) in enumerate(spans) if start < end]
 
 
-@reference("npu_quant_matmul")
+@reference("npu_transpose_batchmatmul", renamed={"input": "x"})
+def transpose_batchmatmul(x, weight, perm_x1, perm_x2, perm_y):
+    same, swapped = [0, 1, 2], [1, 0, 2]
+    require(perm_x1 in (None, same, swapped), "perm_x1 may swap only the first axes", PARAMETERS)
+    require(perm_x2 in (None, same), "perm_x2 must be (0, 1, 2)", PARAMETERS)
+    require(perm_y in (None, swapped), "perm_y must be (1, 0, 2)", PARAMETERS)
+    require_dtype(FLOATS, PARAMETERS, input=x)
+    require_dtype((x.dtype,), PARAMETERS, weight=weight)
+    require(x.dim() == weight.dim() == 3, "input and weight must have 3 axes", PARAMETERS)
+    x = x.permute(perm_x1 or same)
+    (batch, _, k), n = x.shape, weight.shape[2]
+    require_shape((batch, k, n), PARAMETERS, weight=weight)
+    require(k % 16 == 0 and n % 16 == 0, "K and N must be multiples of 16", CONSTRAINTS)
+    inner = k * batch if perm_x1 == swapped else k
+    rule = "B, N and K, or K x B for a swapped input, must be below 65536"
+    require(max(batch, n, inner) < INNER_LIMIT, rule, CONSTRAINTS)
+    return lambda: ((x.float() @ weight.float()).transpose(0, 1),)
+
+
+@reference("npu_quant_matmul", nz=("x2",))
 def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
     dtype = scalar_type(output_dtype, torch.int8)
     require(dtype != torch.float32, "the output cannot be float32", PARAMETERS)
@@ -74,7 +90,7 @@ def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
         biases = (torch.int32,)
     require_dtype(scales, TYPES, scale=scale)
     require_dtype(biases, TYPES, bias=bias)
-    return lambda: (_product(x1, x2, bias, scale, pertoken_scale),)
+    return lambda: (product(x1, x2, bias, scale, pertoken_scale),)
 
 
 def _widened(weight, scale, offset):
@@ -120,8 +136,8 @@ def unpack_int4(words):
     return torch.where(nibbles < 8, nibbles, nibbles - 16).flatten(-2)
 
 
-def _only(tensors):
-    emulated(not tensors or len(tensors) == 1, "npu_grouped_matmul with lists of several tensors")
+def only(tensors):
+    emulated(not tensors or len(tensors) == 1, "a list of several tensors")
     return tensors[0] if tensors else None
 
 
@@ -151,7 +167,7 @@ def _check_weight_only_types(x, weight, scale, offset, dtype):
     emulated(weight.dtype == torch.int8 or weight.is_contiguous(), "transposed int4 weights")
 
 
-@reference("npu_grouped_matmul")
+@reference("npu_grouped_matmul", nz=("weight",))
 def grouped_matmul(
     x,
     weight,
@@ -165,21 +181,22 @@ def grouped_matmul(
     group_type,
     group_list_type,
     output_dtype,
+    in_nz,
 ):
-    x, weight, bias, scale, token_scale = map(_only, (x, weight, bias, scale, per_token_scale))
+    x, weight, bias, scale, token_scale = map(only, (x, weight, bias, scale, per_token_scale))
     emulated(not isinstance(group_list, list), "a group_list on the host")
     require(group_type in (-1, 0, 2), "group_type must be -1, 0 or 2", PARAMETERS)
     emulated(group_type == 0 and group_list_type in (0, 1), "this kind of grouping")
     require(split_item in (2, 3), "split_item must be 2 or 3", SINGLE)
     require(group_list is not None, "group_list must be given", SINGLE)
     dtype = scalar_type(output_dtype, x.dtype)
-    antiquant_scale, antiquant_offset = map(_only, (antiquant_scale, antiquant_offset))
+    antiquant_scale, antiquant_offset = map(only, (antiquant_scale, antiquant_offset))
     if antiquant_scale is None:
         require(antiquant_offset is None, "antiquant_offset needs antiquant_scale", TYPES)
         _check_grouped_types(x, weight, bias, scale, token_scale, dtype)
     else:
         require(scale is None and token_scale is None, "only int8 inputs take scales", TYPES)
-        emulated(bias is None, "a bias beside antiquant_scale")
+        emulated(bias is None and not in_nz, "a bias or NZ beside antiquant_scale")
         _check_weight_only_types(x, weight, antiquant_scale, antiquant_offset, dtype)
     require(x.dim() == 2 and weight.dim() == 3, "x must have 2 axes and weight 3", SINGLE)
     groups, k, n = weight.shape
@@ -203,22 +220,15 @@ def grouped_matmul(
     require_shape(x.shape[:1], PARAMETERS, per_token_scale=token_scale)
 
     def kernel():
-        ends = (group_list.cumsum(0) if group_list_type else group_list).tolist()
-        spans = list(itertools.pairwise([0, *ends]))
-        require(all(start <= end for start, end in spans), "a group is negative", PARAMETERS)
-        # The page wants every row in a group; aclnnGroupedMatmulV5 allows fewer.
-        require(ends[-1] <= len(x), "the groups hold more rows than x", SINGLE)
         result = memory.poisoned((len(x), n), dtype)
-        for group, (start, end) in enumerate(spans):
-            if start < end:
-                rows = slice(start, end)
-                extras = ((bias, group), (scale, group), (token_scale, rows))
-                parts = (None if tensor is None else tensor[index] for tensor, index in extras)
-                matrix = unpack_int4(weight[group]) if is_int4 else weight[group]
-                if antiquant_scale is not None:
-                    own = (_for_each_input(part[group], group_size, k) for part in scales.values())
-                    matrix = _widened(matrix, *own)
-                result[rows] = _product(x[rows], matrix, *parts)
+        for group, rows in group_spans(group_list, group_list_type, len(x)):
+            extras = ((bias, group), (scale, group), (token_scale, rows))
+            parts = (None if tensor is None else tensor[index] for tensor, index in extras)
+            matrix = unpack_int4(weight[group]) if is_int4 else weight[group]
+            if antiquant_scale is not None:
+                own = (_for_each_input(part[group], group_size, k) for part in scales.values())
+                matrix = _widened(matrix, *own)
+            result[rows] = product(x[rows], matrix, *parts)
         return (result,)
 
     return kernel

@@ -7,49 +7,74 @@ function that checks the data and returns the outputs. Only the kernel runs agai
 
 import functools
 import inspect
-import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 
-from tests.emulator import aten, counters, faults, graphs, memory, runtime
+from tests.emulator import aten, chips, counters, faults, formats, graphs, memory, runtime
 from tests.emulator.errors import ContractError, NotEmulatedError
 
-_A2_OR_A3 = re.compile(rb"Ascend910(B\d|_93)")
 _references = {}
 
 
-def reference(*names, renamed=None, **fixed):
-    """`renamed` maps the schema's names to the function's; `fixed` adds arguments to each call."""
+@dataclass
+class _Reference:
+    """Arguments go by the function's names, to which `renamed` maps the schema's."""
 
+    function: Callable
+    # The page's table of products, and the chips on which vllm-ascend calls the operator.
+    on: tuple = (chips.A2, chips.A3, chips.ASCEND_950)
+    renamed: dict = field(default_factory=dict)
+    fixed: dict = field(default_factory=dict)
+    # The arguments that may be in NZ. A parameter `in_nz` gets the names of those that are.
+    nz: tuple = ()
+    # The arguments that must be on the host.
+    host: tuple = ()
+    # For a planted fault: the arguments that the kernel writes, and the outputs to leave right.
+    writes: tuple = ()
+    exact: tuple = ()
+    # Checks the arguments as the device has them.
+    precondition: Callable | None = None
+
+    @functools.cached_property
+    def modelled(self):
+        return set(inspect.signature(self.function).parameters)
+
+
+def reference(*names, namespace="npu", **traits):
     def register(function):
-        modelled = set(inspect.signature(function).parameters)
         for name in names:
-            _references[f"npu.{name}"] = (functools.partial(function, **fixed), modelled, renamed)
+            _references[f"{namespace}.{name}"] = _Reference(function, **traits)
         return function
 
     return register
 
 
 def run(name, operator, args, kwargs):
-    if name not in _references:
-        raise NotEmulatedError(f"{name} has no reference")
-    if not _A2_OR_A3.match(runtime.library.aclrtGetSocName()):
-        raise NotEmulatedError(f"{name} on a chip other than an A2 or an A3")
+    entry = _for_this_chip(name)
     counters.operators[name] += 1
-    function, modelled, renamed = _references[name]
+    faults.on_call(name)
+    if entry.precondition:
+        _naming(name, entry.precondition, *args, **kwargs)
     with runtime.plain_torch():
-        arguments = _bind(name, operator, args, kwargs, modelled, renamed or {})
-        kernel = _naming(name, function, **arguments)
+        arguments = _bind(name, operator, args, kwargs, entry)
+        kernel = _naming(name, entry.function, **arguments, **entry.fixed)
     if isinstance(kernel, int):  # a workspace query: the answer is a size
         return memory.poison(args[0].new_empty(kernel, dtype=torch.uint8))
     result = runtime.supervised(operator, args, kwargs)
     outputs = list(aten.tensors_in((result,)))
     aten.poison_new(outputs, args, kwargs)
+    if entry.nz:
+        for output in outputs:
+            formats.note(output)
     targets = aten.on_host(outputs)
+    # Of a list of outputs, the first is the result.
+    written = [x for key in entry.writes for x in list(aten.tensors_in([arguments.get(key)]))[:1]]
 
     def task():
         with runtime.plain_torch():
-            values = faults.applied(name, arguments, _naming(name, kernel) or ())
+            values = faults.applied(name, _naming(name, kernel) or (), written, entry.exact)
             # Outputs that the kernel leaves out hold nothing of use, and stay poisoned.
             for target, value in zip(targets, values, strict=False):
                 if value is not None:
@@ -59,15 +84,25 @@ def run(name, operator, args, kwargs):
     return result
 
 
+def _for_this_chip(name):
+    if name not in _references:
+        raise NotEmulatedError(f"{name} has no reference")
+    if (chip := chips.current()) is None:
+        raise NotEmulatedError(f"{name} on an {chips.name()}")
+    if chip not in _references[name].on:
+        raise ContractError(f"{name} does not run on an {chips.name()} [page, Products]")
+    return _references[name]
+
+
 def _write(name, target, value):
     if target.shape != value.shape:
         raise NotEmulatedError(f"{name} gives {target.shape}; its reference, {value.shape}")
     target.copy_(value)
 
 
-def _naming(name, function, /, **arguments):
+def _naming(name, function, /, *args, **kwargs):
     try:
-        return function(**arguments)
+        return function(*args, **kwargs)
     except ContractError as error:
         raise ContractError(f"{name}: {error}") from None
 
@@ -77,17 +112,26 @@ def _defaults(operator):
     return {argument.name: argument.default_value for argument in operator._schema.arguments}
 
 
-def _bind(name, operator, args, kwargs, modelled, renamed):
+def _bind(name, operator, args, kwargs, entry):
     defaults = _defaults(operator)
     given = dict(zip(defaults, args, strict=False)) | kwargs
-    devices = {tensor.device for tensor in aten.tensors_in(given.values())}
+    arguments, devices, in_nz = {}, set(), set()
+    for key, default in defaults.items():
+        value, ours = given.get(key, default), entry.renamed.get(key, key)
+        tensors = list(aten.tensors_in((value,)))
+        if ours not in entry.host:
+            devices.update(tensor.device for tensor in tensors)
+        elif not all(tensor.is_cpu for tensor in tensors):
+            raise ContractError(f"{name}: {key} must be on the host")
+        for tensor in formats.in_nz(tensors):
+            if ours not in entry.nz:
+                raise ContractError(f"{name}: {key} must be in ND, not NZ [page, Parameters]")
+            formats.require_whole(name, tensor, may_be_transposed=True)
+            in_nz.add(ours)
+        if ours in entry.modelled:
+            arguments[ours] = aten.on_host(value, frozen=ours in entry.host)
+        elif tensors or (value != default and value != []):
+            raise NotEmulatedError(f"the argument {key} of {name}")
     if len(devices) > 1:
         raise ContractError(f"{name}: all tensors must be on one device, not on {devices}")
-    arguments = {}
-    for key, default in defaults.items():
-        value = given.get(key, default)
-        if (ours := renamed.get(key, key)) in modelled:
-            arguments[ours] = aten.on_host(value)
-        elif isinstance(value, torch.Tensor) or (value != default and value != []):
-            raise NotEmulatedError(f"the argument {key} of {name}")
-    return arguments
+    return arguments | {"in_nz": in_nz} if "in_nz" in entry.modelled else arguments

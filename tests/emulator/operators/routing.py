@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from tests.emulator import memory
+from tests.emulator import chips, memory
+from tests.emulator.operators.quantising import quantise
 from tests.emulator.operators.registry import reference
 from tests.emulator.operators.rules import (
     FLOATS,
@@ -16,6 +17,7 @@ from tests.emulator.operators.rules import (
 
 PARAMETERS = "page, Parameters"
 UNPERMUTE = "aclnnMoeTokenUnpermute, Parameters"
+UNQUANTISED, DYNAMIC_INT8 = -1, 1
 
 
 def _best(scores, count):
@@ -76,6 +78,7 @@ def init_routing(
     expert_num,
     expert_tokens_num_type,
     expert_tokens_num_flag,
+    quant_mode,
     active_expert_range,
 ):
     require_dtype((*FLOATS, torch.int8), PARAMETERS, x=x)
@@ -83,10 +86,17 @@ def init_routing(
     require(x.dim() == expert_idx.dim() == 2, "x and expert_idx must have 2 axes", PARAMETERS)
     require(len(x) == len(expert_idx), "expert_idx needs a row for each token", PARAMETERS)
     require_dtype((torch.float32,), PARAMETERS, scale=scale)
-    require_shape(x.shape[:1], PARAMETERS, scale=scale)
     require(0 < expert_num <= 10240, "expert_num must be given, up to 10240", PARAMETERS)
     first, end = active_expert_range or (0, expert_num)
     require(0 <= first < end <= expert_num, "active_expert_range is out of range", PARAMETERS)
+    emulated(quant_mode in (UNQUANTISED, DYNAMIC_INT8), f"quant_mode {quant_mode}")
+    if quant_mode == UNQUANTISED:
+        require_shape(x.shape[:1], PARAMETERS, scale=scale)
+    else:
+        require_dtype(FLOATS, "page, Returns", x=x)
+        shapes = [(experts, x.shape[1]) for experts in (1, end - first)]
+        smooths = scale is None or scale.shape in shapes
+        require(smooths, "a smoothing scale is (1 or active experts, H)", PARAMETERS)
     require(active_num >= -1, "active_num must be at least -1", PARAMETERS)
     rows, top_k = expert_idx.numel(), expert_idx.shape[1]
     emulated(active_num <= 0 or active_num >= rows, "an active_num that drops rows")
@@ -102,15 +112,15 @@ def init_routing(
         counts = torch.bincount(ids[order] - first, minlength=end - first)
         if expert_tokens_num_type == 0:
             counts = counts.cumsum(0)
-
-        def expand(values):
-            # Page, Returns: only the rows of active experts are valid.
-            expanded = memory.poisoned((rows, *values.shape[1:]), values.dtype)
-            expanded[: len(order)] = values[order // top_k]
-            return expanded
-
-        scales = None if scale is None else expand(scale)
-        return expand(x), row_index, counts if expert_tokens_num_flag else None, scales
+        tokens, scales = x[order // top_k], None
+        if quant_mode == DYNAMIC_INT8:
+            smoothing = 1 if scale is None else scale.expand(end - first, -1)[ids[order] - first]
+            tokens, scales = quantise(tokens.float() * smoothing)
+        elif scale is not None:
+            scales = scale[order // top_k]
+        # Page, Returns: only the rows of active experts are valid.
+        tokens, scales = (x if x is None else memory.padded(x, rows) for x in (tokens, scales))
+        return tokens, row_index, counts if expert_tokens_num_flag else None, scales
 
     return kernel
 
@@ -128,11 +138,16 @@ def token_unpermute(permuted_tokens, sorted_indices, probs):
 
     def kernel():
         indices = sorted_indices.long()
-        require(((indices >= 0) & (indices < rows)).all(), "an index is out of range", UNPERMUTE)
-        require(len(indices.unique()) == rows, "indices must not repeat", UNPERMUTE)
-        gathered = permuted_tokens[indices].float()
-        if probs is None:
-            return (gathered,)
-        return ((gathered.view(*probs.shape, hidden) * probs.float()[..., None]).sum(1),)
+        weights = torch.ones(rows, 1) if probs is None else probs
+        # The kernel does not read the row of a choice whose weight is 0, and vllm-ascend repeats
+        # one index for all of those. On a 950 it leaves them at -1.
+        read = weights.flatten() != 0
+        checked = (
+            indices[read | (indices != -1)] if chips.current() is chips.ASCEND_950 else indices
+        )
+        require(((checked >= 0) & (checked < rows)).all(), "an index is out of range", UNPERMUTE)
+        require(len(indices[read].unique()) == read.sum(), "indices must not repeat", UNPERMUTE)
+        gathered = permuted_tokens[indices].float().masked_fill(~read[:, None], 0)
+        return ((gathered.view(*weights.shape, hidden) * weights.float()[..., None]).sum(1),)
 
     return kernel

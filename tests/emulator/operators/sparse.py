@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.emulator.operators import prolog
 from tests.emulator.operators.registry import reference
 from tests.emulator.operators.rules import (
     HALVES,
@@ -16,14 +17,16 @@ PARAMETERS = "page, Parameters"
 CONSTRAINTS = "page, Constraints"
 CAUSAL_FROM_THE_END = 3
 ABSORBED_MLA = 2
+BY_TILE = 2
 INVALID = -1
+_LENGTHS = {"actual_seq_lengths_query": "query_ends", "actual_seq_lengths_kv": "key_lens"}
 
 
-def _check_paging(query, key, query_ends, key_lens, table, layouts, mode):
+def _check_paging(query, key, query_ends, key_lens, table, layouts, mode, key_dtype=None):
     emulated(layouts == ("TND", "PA_BSND"), f"the layouts {layouts}")
     require(mode in (0, CAUSAL_FROM_THE_END), "sparse_mode must be 0 or 3", PARAMETERS)
     require_dtype(HALVES, PARAMETERS, query=query)
-    require_dtype((query.dtype,), CONSTRAINTS, key=key)
+    require_dtype((key_dtype or query.dtype,), CONSTRAINTS, key=key)
     require_contiguous(CONSTRAINTS, query=query, key=key)
     require(query.dim() == 3 and key.dim() == 4, "query must have 3 axes, and key 4", PARAMETERS)
     require(key.shape[2] == 1, "key must have one head", CONSTRAINTS)
@@ -90,10 +93,31 @@ def lightning_indexer(
     return kernel
 
 
-@reference(
-    "npu_sparse_flash_attention",
-    renamed={"actual_seq_lengths_query": "query_ends", "actual_seq_lengths_kv": "key_lens"},
-)
+def _check_attention(query, key, value, indices, attention_mode):
+    require(attention_mode == ABSORBED_MLA, "attention_mode must be 2", PARAMETERS)
+    heads = query.shape[1]
+    require(heads in [2**n for n in range(8)], "the heads must be a power of 2 to 128", CONSTRAINTS)
+    require(value.data_ptr() == key.data_ptr(), "key and value must be one tensor", PARAMETERS)
+    require_dtype((torch.int32,), PARAMETERS, sparse_indices=indices)
+    require_shape((len(query), 1, indices.shape[-1]), PARAMETERS, indices=indices)
+    require_contiguous(PARAMETERS, indices=indices)
+
+
+def _attend(queries, read, rows, sparse_indices, scale):
+    """Both the queries and what `read` gives for some slots are a latent part and a rope."""
+    output = torch.empty(queries[0].shape, dtype=torch.float32)
+    for row, slots, visible in rows:
+        indices = sparse_indices[row, 0].long()
+        valid = indices[: (indices != INVALID).sum()]
+        require((valid >= 0).all(), "valid indices must come before the others", PARAMETERS)
+        require((valid < len(slots)).all(), "an index lies outside its request", PARAMETERS)
+        latents, ropes = read(slots[valid[valid < visible]])
+        scores = queries[0][row].float() @ latents.T + queries[1][row].float() @ ropes.T
+        output[row] = (scores * scale).softmax(-1) @ latents
+    return (output,)
+
+
+@reference("npu_sparse_flash_attention", renamed=_LENGTHS)
 def sparse_flash_attention(
     query,
     key,
@@ -113,31 +137,48 @@ def sparse_flash_attention(
 ):
     paging = (query, key, query_ends, key_lens, block_table)
     _check_paging(*paging, (layout_query, layout_kv), sparse_mode)
-    require(attention_mode == ABSORBED_MLA, "attention_mode must be 2", PARAMETERS)
+    _check_attention(query, key, value, sparse_indices, attention_mode)
     require(not return_softmax_lse, "a paged cache gives no LSE", PARAMETERS)
-    heads = query.shape[1]
-    require(heads in [2**n for n in range(8)], "the heads must be a power of 2 to 128", CONSTRAINTS)
     require(query.shape[2] == key.shape[3] == 512, "the head size must be 512", CONSTRAINTS)
-    require(value.data_ptr() == key.data_ptr(), "key and value must be one tensor", PARAMETERS)
     require(query_rope is not None and key_rope is not None, "MLA needs both ropes", PARAMETERS)
     require_shape((*query.shape[:2], 64), CONSTRAINTS, query_rope=query_rope)
     require_shape((*key.shape[:3], 64), CONSTRAINTS, key_rope=key_rope)
     require_dtype((query.dtype,), PARAMETERS, query_rope=query_rope, key_rope=key_rope)
-    require_dtype((torch.int32,), PARAMETERS, sparse_indices=sparse_indices)
-    require_shape((len(query), 1, sparse_indices.shape[-1]), PARAMETERS, indices=sparse_indices)
-    require_contiguous(PARAMETERS, query_rope=query_rope, key_rope=key_rope, indices=sparse_indices)
+    require_contiguous(PARAMETERS, query_rope=query_rope, key_rope=key_rope)
 
-    def kernel():
-        output = torch.empty_like(query)
-        for row, slots, visible in _rows(*paging, sparse_mode):
-            indices = sparse_indices[row, 0].long()
-            valid = indices[: (indices != INVALID).sum()]
-            require((valid >= 0).all(), "valid indices must come before the others", PARAMETERS)
-            require((valid < len(slots)).all(), "an index lies outside its request", PARAMETERS)
-            chosen = slots[valid[valid < visible]]
-            latents, ropes = (part.flatten(0, 2)[chosen].float() for part in (key, key_rope))
-            scores = query[row].float() @ latents.T + query_rope[row].float() @ ropes.T
-            output[row] = (scores * scale_value).softmax(-1) @ latents
-        return (output,)
+    def read(slots):
+        return (part.flatten(0, 2)[slots].float() for part in (key, key_rope))
 
-    return kernel
+    queries = (query, query_rope)
+    return lambda: _attend(queries, read, _rows(*paging, sparse_mode), sparse_indices, scale_value)
+
+
+@reference("npu_kv_quant_sparse_flash_attention", renamed=_LENGTHS)
+def kv_quant_sparse_flash_attention(
+    query,
+    key,
+    value,
+    sparse_indices,
+    scale_value,
+    key_quant_mode,
+    value_quant_mode,
+    block_table,
+    query_ends,
+    key_lens,
+    layout_query,
+    layout_kv,
+    sparse_mode,
+    attention_mode,
+):
+    paging = (query, key, query_ends, key_lens, block_table)
+    _check_paging(*paging, (layout_query, layout_kv), sparse_mode, torch.int8)
+    _check_attention(query, key, value, sparse_indices, attention_mode)
+    require(key_quant_mode == value_quant_mode == BY_TILE, "both quant modes must be 2", PARAMETERS)
+    require(query.shape[2] == 576, "the query's head size must be 576", PARAMETERS)
+    require(key.shape[3] == prolog.PACKED, "a token of the cache must be 656 bytes", PARAMETERS)
+
+    def read(slots):
+        return prolog.unpack(key.flatten(0, 2)[slots], query.dtype)
+
+    queries = query.split(prolog.LATENT, -1)
+    return lambda: _attend(queries, read, _rows(*paging, sparse_mode), sparse_indices, scale_value)

@@ -1,7 +1,9 @@
 """A valid call of each operator, as keyword arguments on the CPU, and the means to make it."""
 
 import itertools
+import os
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -169,3 +171,33 @@ def quant_matmul():
         "pertoken_scale": torch.rand(3),
         "output_dtype": torch.bfloat16,
     }
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def nz(tensor):
+    torch.npu.config.allow_internal_format = True
+    return torch.ops.npu.npu_format_cast(tensor.npu(), 29)
+
+
+def use_chip(soc):
+    """Call this before the test's first use of the device."""
+    os.environ["NPU_EMULATOR_SOC"] = soc
+
+
+def assert_near(found, expected, tolerance=0.02):
+    """The tolerance is a share of the largest value."""
+    found, expected = found.cpu().double(), expected.cpu().double()
+    torch.testing.assert_close(
+        found, expected, rtol=0, atol=tolerance * expected.abs().max().item()
+    )
+
+
+def assert_rejected(name, valid, cases):
+    """Each case is the reason for a refusal, and the arguments to change for it."""
+    call(name, **valid)
+    for reason, changes in cases.items():
+        with pytest.raises(RuntimeError, match=reason):
+            call(name, **valid | changes)

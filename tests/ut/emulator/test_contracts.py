@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.ut.emulator import calls
-from tests.ut.emulator.calls import V1, V2, call, causal, gqa, int8, mla_decode, rand
+from tests.ut.emulator.calls import V1, V2, call, causal, gqa, int8, ints, mla_decode, rand
 
 
 def changed(valid, **changes):
@@ -21,10 +21,6 @@ def cast(valid, name, dtype):
 
 def causal_gqa():
     return gqa() | causal()
-
-
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 def attention_cases():
@@ -45,7 +41,7 @@ def attention_cases():
         (causal_gqa, changed(causal_gqa, atten_mask=lower), "above its diagonal"),
         (causal_gqa, changed(causal_gqa, atten_mask=None), "needs a mask"),
         (gqa, changed(gqa, key=rand(2, 128, 256), value=rand(2, 128, 256)), "all 3 blocks"),
-        (gqa, lambda: gqa(size=64), "head sizes"),
+        (lambda: gqa(size=64), lambda: gqa(size=96), "head sizes"),
         (gqa, lambda: gqa(keys=(257, 7)), "too narrow"),
         (gqa, changed(gqa, block_table=ints([0, 4], [1, 1])), "outside the cache"),
         (gqa, changed(gqa, block_table=ints([0, 1], [2, 3], [0, 0])), "B rows"),

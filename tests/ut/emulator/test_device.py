@@ -142,6 +142,26 @@ def test_counters_name_operators_and_who_synced():
     assert counted == {"aten.ones": 1, "aten.mm": 1, "aten._local_scalar_dense": 1}
 
 
+def test_calls_for_the_ai_cpu_are_counted():
+    from tests.emulator import counters
+
+    few, many = torch.arange(100, device="npu"), torch.arange(101, device="npu")
+    wide = torch.zeros(101, 101, dtype=torch.int64, device="npu")
+    narrow = wide.int()
+    with counters.ai_cpu_stacks() as stacks:
+        wide[few, few], narrow[many, many] = few, narrow[many, many]
+        narrow.cumsum(0, dtype=torch.int32), narrow.float().sort()
+        assert not stacks
+        wide[many, many] = many
+        narrow[few, few[None]] = narrow[few[:, None], few][:1]
+        few << 1, few >> 1, narrow.cumsum(0), few.sort()
+    names = ("index", "__lshift__", "__rshift__", "cumsum", "sort")
+    expected = {"aten.index_put_": 2} | {f"aten.{name}": 1 for name in names}
+    assert counters.snapshot()["ai_cpu"] == expected
+    assert len(stacks) == 7
+    assert "wide[many, many] = many" in stacks[0]
+
+
 def test_generators_repeat_with_their_state():
     def draw(generator=None):
         return torch.empty(8, device="npu").exponential_(generator=generator).tolist()

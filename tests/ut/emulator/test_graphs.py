@@ -108,3 +108,35 @@ def test_the_out_form_checks_its_output_and_workspace():
     captured.outputs = captured.outputs[0].flatten(1), captured.outputs[1]
     with pytest.raises(RuntimeError, match="attention_out must have shape"):
         captured.issue([1, 1])
+
+
+def test_updates_are_counted():
+    from tests.emulator import counters
+
+    captured = CapturedAttention(V1)
+    captured.update(lambda: captured.issue([2, 2]))
+    assert counters.snapshot()["updates"] == 1
+
+
+@pytest.mark.parametrize("rejoins", ["after its work", "before its work", "never"])
+def test_a_stream_that_joins_a_capture_must_rejoin(rejoins):
+    x, side, graph = torch.ones(2, device="npu"), torch.npu.Stream(), torch.npu.NPUGraph()
+
+    def capture():
+        with torch.npu.graph(graph):
+            main = torch.npu.current_stream()
+            side.wait_stream(main)
+            if rejoins == "before its work":
+                main.wait_stream(side)
+            with torch.npu.stream(side):
+                x.add_(1)
+            if rejoins == "after its work":
+                main.wait_stream(side)
+
+    if rejoins == "after its work":
+        capture()
+        graph.replay()
+        assert x.tolist() == [2, 2]
+    else:
+        with pytest.raises(RuntimeError, match="never rejoined"):
+            capture()

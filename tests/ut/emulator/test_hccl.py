@@ -28,6 +28,14 @@ def on_ranks(world, body):
     assert not failures, failures
 
 
+def configured_group(**config):
+    import torch_npu
+
+    options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+    options.hccl_config = config
+    return dist.new_group(pg_options=options)
+
+
 def npu(values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype).npu()
 
@@ -130,5 +138,21 @@ def test_a_wait_is_bounded():
         os.environ["HCCL_EXEC_TIMEOUT"] = "1"
         with pytest.raises(RuntimeError, match=r"never joined|has gone"):
             dist.recv(npu([0]), 1 - rank)
+
+    on_ranks(2, body)
+
+
+def test_each_communicator_keeps_the_config_of_its_group():
+    def body(rank):
+        from tests.emulator import hccl
+
+        configs = ({"hccl_op_expansion_mode": 3}, {"hccl_buffer_size": 16})
+        groups = [dist.group.WORLD, *(configured_group(**config) for config in configs)]
+        for group in groups:
+            dist.all_reduce(x := npu([1]), group=group)
+            assert x.item() == 2
+        found = hccl.communicators()
+        assert [(c.buffer_mb, c.expansion_mode) for c in found] == [(200, 0), (200, 3), (16, 0)]
+        assert [c.group for c in found] == [f"group_name_{group.group_name}" for group in groups]
 
     on_ranks(2, body)

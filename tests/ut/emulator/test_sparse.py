@@ -5,14 +5,10 @@ import torch
 
 from hwplugin.kernels.sparse import torch_ops as sparse_torch
 from hwplugin.kernels.sparse.shapes import Rows
-from tests.ut.emulator.calls import BLOCK, call, rand
+from tests.ut.emulator.calls import BLOCK, call, ints, rand
 
 INDEXER, ATTENTION = "npu_lightning_indexer", "npu_sparse_flash_attention"
 COUNT = 16
-
-
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 # Two requests, of 3 queries over 200 keys and of 1 over 5.

@@ -13,17 +13,23 @@ from pathlib import Path
 _HERE = Path(__file__).resolve().parent
 
 
-def environment(devices=4, soc="Ascend910B3", memory_gib=2):
+def environment(devices=4, soc="Ascend910B3", memory_gib=2, nnal=None):
     """The variables under which a new process gets the emulator when it imports torch_npu.
 
-    Other chips are named as CANN names them: Ascend910_9391 (A3), Ascend310P3, Ascend910B (the
-    first generation).
+    Other chips are named as CANN names them: Ascend910_9391 (A3), Ascend310P3, Ascend950PR_9599,
+    Ascend910B (the first generation). `nnal` says whether Huawei's NNAL package, with its ATB
+    library, is installed. By default only a 310P has it, as no other chip should need it.
     """
     from tests.emulator import install
 
     wheel = install.wheel()
     toolkit = install.toolkit(wheel)
-    libraries = [toolkit / "lib64", os.environ.get("LD_LIBRARY_PATH")]
+    has_nnal = soc.startswith("Ascend310P") if nnal is None else nnal
+    libraries = [
+        toolkit / "lib64",
+        has_nnal and toolkit / "nnal",
+        os.environ.get("LD_LIBRARY_PATH"),
+    ]
     return {
         "PYTHONPATH": _search_path([_HERE / "site", wheel, _HERE.parent.parent]),
         "LD_LIBRARY_PATH": _search_path(libraries),

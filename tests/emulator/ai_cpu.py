@@ -52,7 +52,7 @@ def _index_put(output, x, indices, values, accumulate=False, *_, **__):
     first = next(axis for axis, index in enumerate(indices) if index is not None)
     row = x.shape[:first].numel() * math.prod(x.shape[first + len(given) :])
     large = given[0].numel() > _FEW_INDICES or row > _SHORT_ROW
-    if chips.current() is chips.ASCEND_310P:
+    if chips.is_310p():
         return first > 0 or (large and not (accumulate and x.dtype in _FLOATS))
     return x.dtype == torch.int16 or (large and x.dtype not in _ATOMIC)
 

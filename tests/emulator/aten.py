@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.emulator import ai_cpu, counters, formats, graphs, memory
+from tests.emulator import ai_cpu, chips, counters, formats, graphs, memory
 from tests.emulator.errors import ContractError, NotEmulatedError
 from tests.emulator.runtime import supervised
 
@@ -16,6 +16,7 @@ _NO_ARITHMETIC = {
     torch.float8_e5m2fnuz,
     torch.float8_e8m0fnu,
 }
+_NO_ARITHMETIC_ON_310P = {*_NO_ARITHMETIC, torch.bfloat16}
 _COPIES = {"aten._to_copy", "aten.clone", "aten.contiguous", "aten.copy_", "aten.to"}
 _INDEXING = {"aten.index", "aten.index_put", "aten.index_put_", "aten._index_put_impl_"}
 _MATMULS = {"aten.addmm", "aten.bmm", "aten.linear", "aten.matmul", "aten.mm"}
@@ -96,6 +97,8 @@ def _fill(name, operator, args, kwargs, result, reference):
         counters.note_ai_cpu(name)
     if kwargs.get("alpha", 1) != 1 and outputs[0].dtype == torch.int32:
         raise ContractError(f"{name} with an alpha computes int32 in float32 (ops-math, aclnn_add)")
+    if name.startswith("aten.index_fill") and chips.is_310p():
+        raise ContractError(f"{name} does not run on a 310P [vllm-ascend, device_op.py]")
     tasks = graphs.recording()
     # A captured copy reads pinned memory when it is replayed; other host tensors are scalars.
     frozen = tasks is not None and name not in _COPIES
@@ -129,10 +132,13 @@ def _check_dtypes(name, args, kwargs, outputs):
     if outputs and not outputs[0].is_cpu:
         on_device.add(kwargs.get("dtype"))
         on_device.update(value for value in args if isinstance(value, torch.dtype))
-    if barred := on_device & _NO_ARITHMETIC:
+    if barred := on_device & (_NO_ARITHMETIC_ON_310P if chips.is_310p() else _NO_ARITHMETIC):
         only_moves_bytes = name in _COPIES and {tensor.dtype for tensor in tensors} == barred
-        if not only_moves_bytes:
-            raise ContractError(f"{name}: the device has no {barred.pop()} arithmetic")
+        if only_moves_bytes:
+            return
+        if chips.current() is chips.ASCEND_950 and torch.float64 not in barred:
+            raise NotEmulatedError(f"{name} in fp8")
+        raise ContractError(f"{name}: the device has no {barred.pop()} arithmetic")
 
 
 def _check_formats(name, args, outputs):
@@ -153,6 +159,8 @@ def _random(name, operator, args, kwargs):
     """Seeds the CPU from the device generator's state, which torch_npu then advances."""
     if name == "aten.scaled_dot_product_attention":  # tagged for its dropout
         return compute(name, operator, args, kwargs)
+    if chips.is_310p():
+        raise ContractError(f"{name}: a 310P has no random numbers [vllm-ascend, _310p/sample]")
     if graphs.recording() is not None:
         raise NotEmulatedError(f"{name}, which is random, in a graph")
     given = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator))

@@ -17,11 +17,16 @@ class Chip(enum.Enum):
 
 
 A2, A3, ASCEND_310P, ASCEND_950 = Chip
+ALL = tuple(Chip)
 
 
 def current():
     """None for a chip of any other family."""
     return _family(name())
+
+
+def is_310p():
+    return current() is ASCEND_310P
 
 
 def name():

@@ -82,7 +82,7 @@ def _route(operator):
         handler = _directly
     elif name in _ALLOCATORS:
         handler = _allocate
-    elif operator.namespace == "npu":
+    elif operator.namespace in ("atb", "npu"):
         handler = operators.run
     elif operator.namespace == "c10d":
         handler = _collective

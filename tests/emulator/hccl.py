@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tests.emulator import graphs, memory
+from tests.emulator import chips, graphs, memory
 from tests.emulator.errors import ContractError, NotEmulatedError
 from tests.emulator.links import Links
 from tests.emulator.runtime import implements
@@ -36,6 +36,7 @@ _DTYPES = {
 _REDUCIBLE = {_DTYPES[code] for code in (0, 1, 2, 3, 4, 5, 11)}
 _REDUCTIONS = (torch.add, torch.mul, torch.maximum, torch.minimum)
 _SIZES = POINTER(c_uint64)
+_ON_310P = "vllm-ascend, patch_distributed.py"
 _DEFAULT_BUFFER_MB = 200
 _NOT_SET = 0xFFFFFFFF
 COLLECTIVES, TOKEN_EXCHANGE = "collectives", "dispatch and combine"
@@ -156,6 +157,9 @@ def _reducing(links, kind, sends, result, operation):
     no_product = reduce is torch.mul and result.dtype in (torch.bfloat16, torch.int16)
     if no_product or result.dtype not in _REDUCIBLE:
         raise ContractError(f"HCCL cannot {reduce.__name__} {result.dtype} (CANN, HcclAllReduce)")
+    # The chip has no bfloat16 at all; the source is for int64.
+    if chips.is_310p() and result.dtype in (torch.int64, torch.bfloat16):
+        raise ContractError(f"a 310P cannot reduce {result.dtype} [{_ON_310P}]")
 
     def task():
         parts = result.new_empty(links.size, len(result))
@@ -268,6 +272,8 @@ def _all_to_all_ragged(links, *sides):
 
 @_collective("HcclBroadcast", c_void_p, c_uint64, c_int, c_uint32)
 def _broadcast(links, address, count, dtype, root):
+    if chips.is_310p():
+        raise ContractError(f"a 310P cannot broadcast [{_ON_310P}]")
     tensor = _buffer(address, count, dtype)
     sends = _to_all(links, tensor) if links.rank == root else []
     return _moving(links, "broadcast", sends, [(root, tensor)])

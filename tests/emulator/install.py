@@ -83,6 +83,8 @@ def _build(folder, wheel_folder):
     shared = ["-O1", "-Wall", "-shared", "-fPIC", "-o"]
     _run("gcc", "-I", folder, *shared, libraries / "libascendcl.so", *sorted(NATIVE.glob("*.c")))
     _run("g++", *shared, libraries / "liballocator_keys.so", NATIVE / "allocator_keys.cpp")
+    (folder / "nnal").mkdir()
+    _run("g++", *shared, folder / "nnal" / "libatb.so", NATIVE / "atb.cpp")
     for name in LINKED_LIBRARIES:
         (libraries / f"lib{name}.so").symlink_to("libascendcl.so")
 

@@ -121,11 +121,11 @@ int aclsysGetVersionStr(const char *package, char *version) {
   return OK;
 }
 
-// torch_npu asks only whether operators are compiled at run time.
+// torch_npu asks only whether operators are compiled at run time, which is a 310P's default.
 size_t aclGetCompileoptSize(int option) { return sizeof "disable"; }
 
 int aclGetCompileopt(int option, char *value, size_t size) {
-  snprintf(value, size, "disable");
+  snprintf(value, size, strstr(aclrtGetSocName(), "310P") ? "enable" : "disable");
   return OK;
 }
 

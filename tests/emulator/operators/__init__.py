@@ -8,6 +8,7 @@ Sources, as the rules cite them:
 """
 
 from tests.emulator.operators import (  # noqa: F401
+    atb,
     attention,
     cache,
     elementwise,

@@ -33,7 +33,7 @@ _V2_NAMES = {
     "return_softmax_lse": "softmax_lse_flag",
 }
 # Bounds the memory that the scores of a long prompt take.
-_ROWS_AT_ONCE = 256
+ROWS_AT_ONCE = 256
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
@@ -149,12 +149,12 @@ def _attend_all(call, queries, keys):
             key, value = _context(call, call.key, *place), _context(call, call.value, *place)
             if call.key_rope is not None:
                 key = torch.cat((key, _context(call, call.key_rope, *place)), -1)
-            for start in range(0, rows, _ROWS_AT_ONCE):
-                stop = min(rows, start + _ROWS_AT_ONCE)
+            for start in range(0, rows, ROWS_AT_ONCE):
+                stop = min(rows, start + ROWS_AT_ONCE)
                 # Both masked modes align the last query with the last key.
                 hidden = _hidden(call, torch.arange(start, stop) + length - rows, length)
                 span = slice(first_row + start, first_row + stop)
-                output[span], lse[span] = _attend(query[span] * call.scale, key, value, hidden)
+                output[span], lse[span] = attend(query[span] * call.scale, key, value, hidden)
         first_row += rows
         first_key += length
     return output, lse
@@ -169,7 +169,7 @@ def _hidden(call, positions, length):
     return ahead > 0
 
 
-def _attend(query, key, value, hidden):
+def attend(query, key, value, hidden):
     scores = torch.einsum("qhgd,khd->qhgk", query.unflatten(1, (key.shape[1], -1)), key)
     scores.masked_fill_(hidden[:, None, None], -math.inf)
     # Keys that no row sees are not read: behind a window, their blocks may have been freed.

@@ -32,16 +32,19 @@ def _check_gamma(x, gamma):
     require_shape(x.shape[-gamma.dim() :], PARAMETERS, gamma=gamma)
 
 
-@reference("npu_rms_norm", renamed={"input": "x"})
+@reference("npu_rms_norm", on=chips.ALL, renamed={"input": "x"})
 def rms_norm(x, gamma, epsilon):
     require_dtype(FLOATS, CONSTRAINTS, input=x)
     require_dtype((x.dtype, torch.float32), CONSTRAINTS, gamma=gamma)
     require(x.dim() >= 2, "the input must have 2 to 8 axes", PARAMETERS)
+    if chips.is_310p():
+        require_dtype((x.dtype,), CONSTRAINTS, gamma=gamma)
+        require(x.shape[-1] * x.itemsize >= 32, "a row needs 32 bytes on a 310P", CONSTRAINTS)
     _check_gamma(x, gamma)
     return lambda: normalise(x.float(), gamma, epsilon)
 
 
-@reference("npu_add_rms_norm")
+@reference("npu_add_rms_norm", on=chips.ALL)
 def add_rms_norm(x1, x2, gamma, epsilon):
     require_dtype(FLOATS, PARAMETERS, x1=x1)
     require_dtype((x1.dtype,), PARAMETERS, x2=x2, gamma=gamma)
@@ -51,22 +54,25 @@ def add_rms_norm(x1, x2, gamma, epsilon):
 
     def kernel():
         total = x1.float() + x2.float()
-        return *normalise(total, gamma, epsilon), total
+        normed, rstd = normalise(total, gamma, epsilon)
+        return normed, None if chips.is_310p() else rstd, total
 
     return kernel
 
 
-@reference("npu_swiglu", renamed={"input": "x"})
+@reference("npu_swiglu", on=chips.ALL, renamed={"input": "x"})
 def swiglu(x, dim):
     require_dtype(FLOATS, PARAMETERS, input=x)
     require_contiguous(PARAMETERS, input=x)
     require(x.numel(), "the input must not be empty", PARAMETERS)
     require(x.dim() <= 8 and -x.dim() <= dim < x.dim(), "dim must be one of 1 to 8", PARAMETERS)
     require(x.shape[dim] % 2 == 0, "the split axis must be even", PARAMETERS)
+    if chips.is_310p():
+        require(x.shape[dim] % 32 == 0, "a 310P needs a width in 32s", "vllm-ascend, _310p/ops")
     return lambda: (gated(*x.float().chunk(2, dim)),)
 
 
-@reference("npu_dtype_cast", "_npu_dtype_cast", on=tuple(chips.Chip), renamed={"input": "x"})
+@reference("npu_dtype_cast", "_npu_dtype_cast", on=chips.ALL, renamed={"input": "x"})
 def dtype_cast(x, dtype):
     """torch_npu's process group calls this to widen what HCCL cannot reduce."""
     return lambda: (x,)
@@ -91,7 +97,7 @@ def _check_format_cast(x, acl_format, **_):
 
 @reference(
     "npu_format_cast",
-    on=tuple(chips.Chip),
+    on=chips.ALL,
     renamed={"input": "x"},
     nz=("x",),
     precondition=_check_format_cast,

@@ -87,7 +87,7 @@ _A3 = {
 
 
 def _table():
-    """The pages do not list the 950. vllm-ascend gives it the A3's arguments and limits."""
+    """The pages do not list the 950. vllm-ascend treats it as an A3, so it gets those limits."""
     return _A2 if chips.current() is chips.A2 else _A3
 
 

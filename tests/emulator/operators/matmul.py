@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from tests.emulator import memory
+from tests.emulator import chips, memory
 from tests.emulator.operators.registry import reference
 from tests.emulator.operators.rules import (
     FLOATS,
@@ -20,6 +20,7 @@ PARAMETERS = "page, Parameters"
 CONSTRAINTS = "page, Constraints"
 TYPES = "page, Constraints, table 2"
 SINGLE = "page, Constraints, one x, one weight and one y"
+ON_310P = "page, Constraints, Atlas inference products"
 INNER_LIMIT = 65536
 
 
@@ -66,8 +67,8 @@ def transpose_batchmatmul(x, weight, perm_x1, perm_x2, perm_y):
     return lambda: ((x.float() @ weight.float()).transpose(0, 1),)
 
 
-@reference("npu_quant_matmul", nz=("x2",))
-def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
+@reference("npu_quant_matmul", on=chips.ALL, nz=("x2",))
+def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype, in_nz):
     dtype = scalar_type(output_dtype, torch.int8)
     require(dtype != torch.float32, "the output cannot be float32", PARAMETERS)
     emulated(dtype in HALVES, f"npu_quant_matmul with {dtype} output")
@@ -84,7 +85,12 @@ def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
     require_shape((n,), PARAMETERS, bias=bias)
     require_dtype((torch.float32,), TYPES, pertoken_scale=pertoken_scale)
     scales, biases = (torch.float32,), (torch.int32, torch.bfloat16, torch.float32)
-    if dtype == torch.bfloat16:
+    if chips.is_310p():
+        # The page bars pertoken_scale on this chip, but vllm-ascend passes it.
+        require(dtype == torch.float16, "a 310P's output must be float16", ON_310P)
+        require(not in_nz or x2.T.is_contiguous(), "a 310P needs NZ (N, K), transposed", ON_310P)
+        biases = (torch.int32,)
+    elif dtype == torch.bfloat16:
         scales += (torch.bfloat16,)
     elif pertoken_scale is None:
         biases = (torch.int32,)
@@ -102,8 +108,9 @@ def _for_each_input(groups, size, k):
     return groups if groups is None or not size else groups.repeat_interleave(size, 0)[:k]
 
 
-@reference("npu_weight_quant_batchmatmul")
+@reference("npu_weight_quant_batchmatmul", on=chips.ALL)
 def weight_quant_batchmatmul(x, weight, antiquant_scale, antiquant_offset, antiquant_group_size):
+    emulated(not chips.is_310p(), "npu_weight_quant_batchmatmul on a 310P")
     require_dtype(HALVES, PARAMETERS, x=x)
     require_dtype((torch.int8, torch.int32), PARAMETERS, weight=weight)
     require(x.dim() == weight.dim() == 2, "x and weight must have 2 axes", PARAMETERS)
@@ -167,7 +174,7 @@ def _check_weight_only_types(x, weight, scale, offset, dtype):
     emulated(weight.dtype == torch.int8 or weight.is_contiguous(), "transposed int4 weights")
 
 
-@reference("npu_grouped_matmul", nz=("weight",))
+@reference("npu_grouped_matmul", on=chips.ALL, nz=("weight",))
 def grouped_matmul(
     x,
     weight,
@@ -218,10 +225,16 @@ def grouped_matmul(
     # The page gives these one axis, which is so only for a list of weights.
     require_shape((groups, n), "tiling", scale=scale, bias=bias)
     require_shape(x.shape[:1], PARAMETERS, per_token_scale=token_scale)
+    if chips.is_310p():
+        require_dtype((torch.float16,), ON_310P, x=x, weight=weight)
+        require(n % 16 == 0, "a 310P needs N in 16s", ON_310P)
 
     def kernel():
+        spans = group_spans(group_list, group_list_type, len(x))
+        covered = spans[-1][1].stop if spans else 0
+        require(covered == len(x) or not chips.is_310p(), "every row needs a group", ON_310P)
         result = memory.poisoned((len(x), n), dtype)
-        for group, rows in group_spans(group_list, group_list_type, len(x)):
+        for group, rows in spans:
             extras = ((bias, group), (scale, group), (token_scale, rows))
             parts = (None if tensor is None else tensor[index] for tensor, index in extras)
             matrix = unpack_int4(weight[group]) if is_int4 else weight[group]

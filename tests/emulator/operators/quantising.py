@@ -1,4 +1,4 @@
-"""Quantising each token to int8, alone or fused with the operator that comes before."""
+"""Quantising each token to int8, alone or fused with a neighbouring operator."""
 
 import torch
 
@@ -18,6 +18,7 @@ from tests.emulator.operators.rules import (
 
 PARAMETERS = "page, Parameters"
 CONSTRAINTS = "page, Constraints"
+DEQUANT = "aclnnQuantGroupedMatmulDequantWeightNZ"
 DYNAMIC = 1
 
 
@@ -35,7 +36,7 @@ def _quantise_groups(shape, spans, rows_of):
     return values, scales
 
 
-@reference("npu_dynamic_quant", renamed={"input": "x"})
+@reference("npu_dynamic_quant", on=chips.ALL, renamed={"input": "x"})
 def dynamic_quant(x, dst_type):
     require_dtype(HALVES, PARAMETERS, x=x)
     require(x.dim() > 1, "x must have at least 2 axes", PARAMETERS)
@@ -132,5 +133,36 @@ def grouped_matmul_swiglu_quant(
     def kernel():
         spans = group_spans(group_list, group_list_type, len(x))
         return _quantise_groups((len(x), n // 2), spans, activated)
+
+    return kernel
+
+
+@reference(
+    "npu_quant_grouped_matmul_dequant",
+    on=(chips.ASCEND_310P,),
+    renamed={"quantized_weight": "weight"},
+    nz=("weight",),
+)
+def quant_grouped_matmul_dequant(x, weight, weight_scale, group_list):
+    """The weight is (groups, N, K), and the list holds running totals."""
+    emulated(weight_scale.dtype != torch.int64, "packed scales")
+    require_dtype((torch.float16,), DEQUANT, x=x)
+    require_dtype((torch.int8,), DEQUANT, weight=weight)
+    require_dtype((torch.float32,), DEQUANT, weight_scale=weight_scale)
+    require_dtype((torch.int64,), DEQUANT, group_list=group_list)
+    require(x.dim() == 2 and len(x) and weight.dim() == 3, "x has 2 axes and weight 3", DEQUANT)
+    require(weight.is_contiguous(), "the weight must be contiguous", DEQUANT)
+    groups, n, k = weight.shape
+    require(x.shape[1] == k, f"K differs: {x.shape[1]} in x, {k} in weight (E, N, K)", DEQUANT)
+    require(n % 16 == 0 and k % 16 == 0, "N and K must be multiples of 16", DEQUANT)
+    require_shape((groups, n), DEQUANT, weight_scale=weight_scale)
+    require_shape((groups,), DEQUANT, group_list=group_list)
+
+    def kernel():
+        result = memory.poisoned((len(x), n), x.dtype)
+        for group, rows in group_spans(group_list, False, len(x)):
+            values, scales = quantise(x[rows])
+            result[rows] = product(values, weight[group].T, None, weight_scale[group], scales)
+        return (result,)
 
     return kernel

@@ -23,7 +23,8 @@ class _Reference:
     """Arguments go by the function's names, to which `renamed` maps the schema's."""
 
     function: Callable
-    # The page's table of products, and the chips on which vllm-ascend calls the operator.
+    # The page's table of products, and the chips on which vllm-ascend calls the operator. Few
+    # pages list the 950 yet, but there vllm-ascend runs the code that it runs on an A3.
     on: tuple = (chips.A2, chips.A3, chips.ASCEND_950)
     renamed: dict = field(default_factory=dict)
     fixed: dict = field(default_factory=dict)
@@ -123,6 +124,10 @@ def _bind(name, operator, args, kwargs, entry):
             devices.update(tensor.device for tensor in tensors)
         elif not all(tensor.is_cpu for tensor in tensors):
             raise ContractError(f"{name}: {key} must be on the host")
+        if any(tensor.dtype == torch.bfloat16 for tensor in tensors) and chips.is_310p():
+            raise ContractError(
+                f"{name}: {key} is bfloat16, which a 310P lacks [page, Constraints]"
+            )
         for tensor in formats.in_nz(tensors):
             if ours not in entry.nz:
                 raise ContractError(f"{name}: {key} must be in ND, not NZ [page, Parameters]")

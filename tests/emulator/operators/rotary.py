@@ -2,10 +2,12 @@
 
 import torch
 
+from tests.emulator import chips
 from tests.emulator.operators.registry import reference
 from tests.emulator.operators.rules import (
     FLOATS,
     HALVES,
+    emulated,
     require,
     require_contiguous,
     require_dtype,
@@ -52,10 +54,20 @@ def _fits_a_rotary_layout(mode, shape, table_shape):
     return False
 
 
-@reference("npu_rotary_mul", renamed={"input": "x", "r1": "cos", "r2": "sin"})
+def _check_rotary_mul_on_310p(x, cos, mode):
+    """The page allows the chip only in this case, in which graphs cannot capture the operator."""
+    require(not torch.npu.is_jit_compile_false(), "a 310P needs jit_compile=True", CONSTRAINTS)
+    fits = mode == "half" and x.dim() == 4 and x.shape[3] == 128
+    require(fits, "a 310P needs half mode, 4 axes and D=128", CONSTRAINTS)
+    require(x.numel() <= 1024 * cos.numel(), "r1 is broadcast at most 1024 times", CONSTRAINTS)
+
+
+@reference("npu_rotary_mul", on=chips.ALL, renamed={"input": "x", "r1": "cos", "r2": "sin"})
 def rotary_mul(x, cos, sin, rotary_mode):
     require(rotary_mode in _ROTARY_LAYOUTS, "the mode must be half or interleave", PARAMETERS)
     require_dtype(FLOATS, PARAMETERS, input=x)
+    if chips.is_310p():
+        _check_rotary_mul_on_310p(x, cos, rotary_mode)
     require_dtype((x.dtype,), "aclnnRotaryPositionEmbedding, Parameters", r1=cos, r2=sin)
     require_shape(cos.shape, "aclnnRotaryPositionEmbedding, Constraints", r2=sin)
     require(x.shape[-1] % 2 == 0 and x.shape[-1] < 896, "D must be even and below 896", CONSTRAINTS)
@@ -83,3 +95,26 @@ def interleave_rope(x, cos, sin):
     require(cos.shape in shapes, "cos must be (B, 1, S or 1, 64)", CONSTRAINTS)
     require_shape(cos.shape, PARAMETERS, sin=sin)
     return lambda: (rotate_pairs_apart(x, cos, sin),)
+
+
+@reference("npu_apply_rotary_pos_emb", on=chips.ALL)
+def apply_rotary_pos_emb(query, key, cos, sin, layout, rotary_mode):
+    """Its outputs are the query and the key themselves."""
+    size = query.shape[-1]
+    if chips.current() is chips.ASCEND_950:
+        emulated(layout in ("BSND", "TND") and rotary_mode != "quarter", "this kind of rotation")
+        emulated(cos.shape[-1] == size, "rotating part of a head")
+        require(rotary_mode in _ROTARY_LAYOUTS, f"there is no mode {rotary_mode}", PARAMETERS)
+        require(size <= 1024 and size % 2 == 0, "D must be even, up to 1024", CONSTRAINTS)
+    else:
+        require(layout in ("BSND", "TND"), "the layout must be BSND or TND", PARAMETERS)
+        require(rotary_mode == "half", "the mode must be half", PARAMETERS)
+        require(size in (64, 128) and query.numel(), "D must be 64 or 128, with rows", PARAMETERS)
+    require_dtype(FLOATS, PARAMETERS, query=query)
+    require_dtype((query.dtype,), CONSTRAINTS, key=key, cos=cos, sin=sin)
+    require(query.dim() == key.dim() == len(layout), f"the inputs are not {layout}", PARAMETERS)
+    require_shape((*query.shape[:-2], key.shape[-2], size), CONSTRAINTS, key=key)
+    require_shape((*query.shape[:-2], 1, size), CONSTRAINTS, cos=cos, sin=sin)
+    # The page is silent on writing through a strided view, and vllm-ascend never does.
+    require_contiguous("vllm-ascend, _310p/ops", query=query, key=key)
+    return lambda: [_rotate(x, cos, sin, rotary_mode) for x in (query, key)]

@@ -17,6 +17,7 @@ from tests.emulator.operators.rules import (
 
 PARAMETERS = "page, Parameters"
 UNPERMUTE = "aclnnMoeTokenUnpermute, Parameters"
+ON_310P = "vllm-ascend, _310p/fused_moe"
 UNQUANTISED, DYNAMIC_INT8 = -1, 1
 
 
@@ -69,7 +70,34 @@ def gating_top_k(
     return kernel
 
 
-@reference("npu_moe_init_routing_v2")
+@reference("npu_moe_gating_top_k_softmax", on=(chips.A2, chips.A3, chips.ASCEND_310P))
+def gating_top_k_softmax(x, k):
+    require_dtype(FLOATS, PARAMETERS, x=x)
+    emulated(x.dim() != 3, "gating of 3 axes")
+    require(x.dim() == 2, "x must have 2 or 3 axes", PARAMETERS)
+    require(0 < k <= min(x.shape[1], 1024), "k is at most the experts, and 1024", PARAMETERS)
+    if chips.is_310p():
+        require_dtype((torch.float16,), ON_310P, x=x)
+        require(len(x) <= 1024, "a 310P takes 1024 tokens a call", ON_310P)
+
+    def kernel():
+        scores = x.float().softmax(-1)
+        chosen = _best(scores, k)
+        return scores.gather(1, chosen), chosen, torch.arange(chosen.numel()).view(k, len(x)).T
+
+    return kernel
+
+
+def _check_routing_on_310p(x, scale, quant_mode, experts, expert_range):
+    source = "page, Constraints, Atlas inference products"
+    require_dtype((torch.float16, torch.float32), source, x=x)
+    require(quant_mode == UNQUANTISED and scale is None, "a 310P has no scales", source)
+    require(x.shape[1] % 16 == 0, "a 310P needs H in 16s", ON_310P)
+    rule = "a 310P's kernel is not told active_expert_range, so it must be all the experts"
+    require(expert_range == (0, experts), rule, "torch_npu, MoeInitRoutingV2KernelNpuOpApi.cpp")
+
+
+@reference("npu_moe_init_routing_v2", on=chips.ALL)
 def init_routing(
     x,
     expert_idx,
@@ -101,10 +129,15 @@ def init_routing(
     rows, top_k = expert_idx.numel(), expert_idx.shape[1]
     emulated(active_num <= 0 or active_num >= rows, "an active_num that drops rows")
     emulated(expert_tokens_num_type in (0, 1), "counts as key-value pairs")
+    if chips.is_310p():
+        _check_routing_on_310p(x, scale, quant_mode, expert_num, (first, end))
+        expert_tokens_num_type, expert_tokens_num_flag = 0, True  # whatever was asked for
 
     def kernel():
         ids = expert_idx.flatten().long()
         require((ids < expert_num).all(), "an expert id exceeds expert_num", PARAMETERS)
+        if chips.is_310p():
+            require((ids >= 0).all(), "a 310P cannot leave out an expert id", ON_310P)
         (active,) = ((ids >= first) & (ids < end)).nonzero(as_tuple=True)
         order = active[ids[active].argsort(stable=True)]
         row_index = torch.full((rows,), -1)
@@ -125,7 +158,7 @@ def init_routing(
     return kernel
 
 
-@reference("npu_moe_token_unpermute", "_npu_moe_token_unpermute")
+@reference("npu_moe_token_unpermute", "_npu_moe_token_unpermute", on=chips.ALL)
 def token_unpermute(permuted_tokens, sorted_indices, probs):
     require_dtype(FLOATS, UNPERMUTE, permuted_tokens=permuted_tokens, probs=probs)
     require_dtype((torch.int32,), UNPERMUTE, sorted_indices=sorted_indices)

@@ -17,7 +17,7 @@ def emulated_process():
     ours, theirs = multiprocessing.Pipe()
     process = subprocess.Popen(
         [sys.executable, "-m", "tests.ut.emulator.server", str(theirs.fileno())],
-        env=environment.child_environment(**emulator.environment(), OMP_NUM_THREADS="1"),
+        env=environment.child_environment(**emulator.environment(nnal=True), OMP_NUM_THREADS="1"),
         pass_fds=[theirs.fileno()],
     )
     theirs.close()

@@ -24,7 +24,7 @@ def syncs_of(function):
 def mixed_work(device):
     x = torch.linspace(-2, 2, 24).view(4, 6).to(device)
     index = torch.tensor([2, 0], device=device)
-    y = functional.linear(x, x).T.reshape(2, 8).to(torch.bfloat16).float()
+    y = functional.linear(x, x).T.reshape(2, 8).half().float()
     x[:, 1::2] += 1
     x[index] = x[index].flip(0) * 2
     x[1, 2] = 7

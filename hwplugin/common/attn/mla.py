@@ -14,6 +14,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonMetadataBuilder,
     QueryLenSupport,
 )
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 
@@ -100,6 +101,8 @@ class PluginMLAImpl(LatentAttention, MLACommonImpl):
         super().__init__(*args, **kwargs)
         # An fp8 cache is widened as it is read, so queries keep their precision.
         self.supports_quant_query_input = False
+        # With 128 heads, vLLM takes FlashInfer's kernel wherever that package is installed.
+        self._use_flashinfer_concat_mla_k &= current_platform.is_cuda()
 
 
 class PluginMLABackend(RegisteredBackend, MLACommonBackend):

@@ -56,3 +56,11 @@ def test_mla_in_lower_precision(start_engine, tiny_model, path, flags, tolerance
     with start_engine(model, *FLAGS, *flags, HWPLUGIN_MLA_BACKEND=path) as engine:
         assert engine.ask_workers("describe")[0]["attention"] == [f"HWPLUGIN_{path.upper()}_MLA"]
         parity.assert_close_on_average(engine, parity.load_reference(model), PROMPTS, 20, tolerance)
+
+
+@pytest.mark.host_only
+def test_128_mla_heads_on_one_rank(start_engine, tiny_model):
+    """As DeepSeek-V3 has without -tp. vLLM keeps a CUDA kernel for that size."""
+    model = tiny_model("deepseek_v3", num_attention_heads=128, num_key_value_heads=128)
+    with start_engine(model, *FLAGS, "--dtype", "float32") as engine:
+        parity.assert_parity(parity.load_reference(model), engine.greedy(PROMPTS[:2], 4))

@@ -20,6 +20,8 @@ _NO_ARITHMETIC_ON_310P = {*_NO_ARITHMETIC, torch.bfloat16}
 _COPIES = {"aten._to_copy", "aten.clone", "aten.contiguous", "aten.copy_", "aten.to"}
 _INDEXING = {"aten.index", "aten.index_put", "aten.index_put_", "aten._index_put_impl_"}
 _MATMULS = {"aten.addmm", "aten.bmm", "aten.linear", "aten.matmul", "aten.mm"}
+_MANY_ROWS = 8
+_ONE_HALF_TYPE = ({torch.float16}, {torch.bfloat16})
 _UNTAGGED_DYNAMIC = {"aten.nonzero_numpy", "aten.repeat_interleave", "aten.where"}
 # Their CPU kernels clone the storage of the first argument: for an alias, all of memory.
 _STORAGE_CLONERS = {"aten.diagonal_scatter", "aten.select_scatter", "aten.slice_scatter"}
@@ -28,6 +30,8 @@ _STORAGE_CLONERS = {"aten.diagonal_scatter", "aten.select_scatter", "aten.slice_
 def handler_for(name, operator):
     if name in _STORAGE_CLONERS:
         return _compute_on_clone
+    if name in _MATMULS and not operator._schema.is_mutable:
+        return _multiply
     if name == "aten._local_scalar_dense":
         return _read_scalar
     if torch.Tag.nondeterministic_seeded in operator.tags:
@@ -39,6 +43,20 @@ def handler_for(name, operator):
 
 def compute(name, operator, args, kwargs):
     return _fill(name, operator, args, kwargs, supervised(operator, args, kwargs), operator)
+
+
+def _multiply(name, operator, args, kwargs):
+    """A CPU multiplies many rows far faster in float32, in which its 16-bit kernels also sum."""
+
+    def reference(*args, **kwargs):
+        rows = args[name == "aten.addmm"]
+        is_few = rows.numel() < _MANY_ROWS * rows.shape[-1]
+        if is_few or {tensor.dtype for tensor in tensors_in(args)} not in _ONE_HALF_TYPE:
+            return operator(*args, **kwargs)
+        widened = (x.float() if isinstance(x, torch.Tensor) else x for x in args)
+        return operator(*widened, **kwargs).to(rows.dtype)
+
+    return _fill(name, operator, args, kwargs, supervised(operator, args, kwargs), reference)
 
 
 def _compute_on_clone(name, operator, args, kwargs):

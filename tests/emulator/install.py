@@ -44,7 +44,7 @@ def wheel():
 
     def install(folder):
         if importlib.util.find_spec("uv"):
-            installer = ["uv", "pip", "install", "--python", sys.executable]
+            installer = ["uv", "pip", "install", "--compile-bytecode", "--python", sys.executable]
         else:
             installer = ["pip", "install"]
         _run(sys.executable, "-m", *installer, "--no-deps", "--target", folder, requirement)

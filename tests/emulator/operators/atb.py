@@ -19,6 +19,7 @@ from tests.emulator.operators.rules import (
     require_contiguous,
     require_dtype,
     require_shape,
+    same_bytes,
 )
 
 ATB = "ATB"
@@ -147,7 +148,7 @@ def paged_attention_splitfuse(
     require(mask.shape in shapes, "the mask must be 2048 x 2048", ATB)
 
     def kernel():
-        causal = mask.reshape(MASK_SIZE, MASK_SIZE).equal(_mask())
+        causal = same_bytes(mask, _mask())
         require(causal, f"the mask must be {HIDDEN} above its diagonal, else 0", USE)
         _attend_all(query, caches, scale_value, *paging, counts, out)
 

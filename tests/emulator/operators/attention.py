@@ -1,6 +1,5 @@
 """The values of npu_fused_infer_attention_score and its v2."""
 
-import ctypes
 import functools
 import inspect
 import math
@@ -22,6 +21,7 @@ from tests.emulator.operators.rules import (
     require_contiguous,
     require_dtype,
     require_shape,
+    same_bytes,
 )
 
 RETURNS = "page, Returns"
@@ -34,8 +34,6 @@ _V2_NAMES = {
 }
 # Bounds the memory that the scores of a long prompt take.
 ROWS_AT_ONCE = 256
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 def _both_versions(pattern):
@@ -72,8 +70,8 @@ def attention(call):
 
     def kernel():
         if call.atten_mask is not None:
-            differs = _memcmp(call.atten_mask.data_ptr(), _mask().data_ptr(), MASK_SIZE**2)
-            require(not differs, "the mask must be 1 above its diagonal, else 0", PARAMETERS)
+            causal = same_bytes(call.atten_mask, _mask())
+            require(causal, "the mask must be 1 above its diagonal, else 0", PARAMETERS)
         results = _in_output_layout(call, *_attend_all(call, queries, keys))
         if output is None:
             return results

@@ -206,6 +206,8 @@ def _check_head_sizes(call):
     if call.query_rope is None:
         # The page wants equal head counts for 64. CANN's newer tiling takes any ratio.
         allowed += [(192, 128), (64, 64)]
+        # The page omits 256, with which vllm-ascend serves Qwen3-Next and Qwen3.5 in this layout.
+        allowed += [(256, 256)] if call.paged else []
         if call.kv_heads == call.num_heads and not call.paged:
             allowed.append((192, 192))
     sizes = call.query.shape[-1], call.head_size(call.value)

@@ -84,6 +84,9 @@ def _check_format_cast(x, acl_format, **_):
     emulated(acl_format in (formats.ND, formats.NZ), f"format {acl_format}")
     if acl_format == formats.ND or formats.in_nz([x]):
         return
+    require(x.dtype != torch.float32, "float32 has no NZ form", "vllm-ascend, utils.py")
+    is_vector = chips.is_310p() and 1 in x.shape[-2:]
+    require(not is_vector, "a 310P multiplies no NZ matrix of one row", "vllm-ascend, linear.py")
     # With CANN 9.1 the cast ignores the option. Before, it only warns, and leaves the tensor in ND.
     allowed = torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") != b"disable"
     rule = "set torch.npu.config.allow_internal_format = True first"

@@ -98,7 +98,12 @@ def dequant_swiglu_quant(
     return kernel
 
 
-@reference("npu_grouped_matmul_swiglu_quant_v2", nz=("weight",))
+def _sums_of_swiglu(x, weight, **_):
+    """From its tiling, but for a fixed 20 MiB."""
+    return len(x) * only(weight).shape[-1] * torch.int32.itemsize
+
+
+@reference("npu_grouped_matmul_swiglu_quant_v2", nz=("weight",), workspace=_sums_of_swiglu)
 def grouped_matmul_swiglu_quant(
     x, weight, weight_scale, x_scale, group_list, group_list_type, in_nz
 ):
@@ -118,7 +123,7 @@ def grouped_matmul_swiglu_quant(
     if in_nz:
         require(n <= 10240 and k < INNER_LIMIT, "N is at most 10240, and K 65535", CONSTRAINTS)
         require(n % 32 == 0 and k % 16 == 0, "the tiles need N in 32s and K in 16s", CONSTRAINTS)
-    require_dtype(FLOATS, CONSTRAINTS, weight_scale=weight_scale)
+    require_dtype((torch.float32,), "kernel, which the page contradicts", weight_scale=weight_scale)
     require_dtype((torch.float32,), CONSTRAINTS, x_scale=x_scale)
     require_dtype((torch.int64,), PARAMETERS, group_list=group_list)
     require_shape((groups, n), CONSTRAINTS, weight_scale=weight_scale)

@@ -37,6 +37,8 @@ class _Reference:
     exact: tuple = ()
     # Checks the arguments as the device has them.
     precondition: Callable | None = None
+    # The bytes that the operator takes while it runs, where they are known and large.
+    workspace: Callable | None = None
 
     @functools.cached_property
     def modelled(self):
@@ -64,6 +66,8 @@ def run(name, operator, args, kwargs):
     if isinstance(kernel, int):  # a workspace query: the answer is a size
         return memory.poison(args[0].new_empty(kernel, dtype=torch.uint8))
     result = runtime.supervised(operator, args, kwargs)
+    if entry.workspace:  # only so that the peak of memory counts it
+        args[0].new_empty(entry.workspace(**arguments), dtype=torch.uint8)
     outputs = list(aten.tensors_in((result,)))
     aten.poison_new(outputs, args, kwargs)
     if entry.nz:

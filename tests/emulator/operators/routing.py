@@ -173,11 +173,10 @@ def token_unpermute(permuted_tokens, sorted_indices, probs):
         indices = sorted_indices.long()
         weights = torch.ones(rows, 1) if probs is None else probs
         # The kernel does not read the row of a choice whose weight is 0, and vllm-ascend repeats
-        # one index for all of those. On a 950 it leaves them at -1.
-        read = weights.flatten() != 0
-        checked = (
-            indices[read | (indices != -1)] if chips.current() is chips.ASCEND_950 else indices
-        )
+        # one index for all of those. A 950 runs MoeFinalizeRoutingV2, which skips only -1.
+        is_950 = chips.current() is chips.ASCEND_950
+        read = indices != -1 if is_950 else weights.flatten() != 0
+        checked = indices[read] if is_950 else indices
         require(((checked >= 0) & (checked < rows)).all(), "an index is out of range", UNPERMUTE)
         require(len(indices[read].unique()) == read.sum(), "indices must not repeat", UNPERMUTE)
         gathered = permuted_tokens[indices].float().masked_fill(~read[:, None], 0)

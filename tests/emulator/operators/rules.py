@@ -1,9 +1,13 @@
 """The words in which contracts are written. Each rule names its source."""
 
+import ctypes
+
 import torch
 
 from tests.emulator.errors import ContractError, NotEmulatedError
 
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 # Some schemas take a dtype as its number in c10::ScalarType.
@@ -50,3 +54,10 @@ def scalar_type(value, default):
         return value or default
     emulated(value in _SCALAR_TYPES, f"scalar type {value}")
     return _SCALAR_TYPES[value]
+
+
+def same_bytes(given, expected):
+    """For a large mask in every layer, where `Tensor.equal` would take most of a step."""
+    given = given.contiguous()
+    is_as_large = given.nbytes == expected.nbytes
+    return is_as_large and not _memcmp(given.data_ptr(), expected.data_ptr(), expected.nbytes)

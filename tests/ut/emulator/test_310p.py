@@ -184,7 +184,8 @@ def test_mixed_batches_and_wrong_calls_of_atb():
     use_310p()
     attention, name = Attention(), "_npu_paged_attention_splitfuse_v2"
     mask = torch.ones(2048, 2048, dtype=torch.float16).triu(1).npu()
-    valid = attention.arguments(3) | {"mask": mask * -10000, "seq_len": ints(2, 1), "mask_type": 5}
+    valid = attention.arguments(3) | {"seq_len": ints(2, 1), "mask_type": 5}
+    valid["mask"] = (mask * -10000).triu(1)  # whose zeros have no sign
     atb(name, **valid)
     attention.assert_attended(valid, [(0, 19), (0, 20), (20, 23)])
     for reason, changes in {

@@ -47,8 +47,7 @@ def test_one_token_mla_decode_in_bnsd():
 def test_its_own_rules_for_experts():
     calls.use_chip(SOC)
     valid = calls.unpermute() | {"sorted_indices": ints(-1, 0, 1, 2, 3, 5)}
-    cases = {"out of range": {"probs": valid["probs"].clone()}}
-    valid["probs"][0, 0] = 0
+    cases = {"out of range": {"sorted_indices": ints(-2, 0, 1, 2, 3, 5)}}
     assert_rejected("npu_moe_token_unpermute", valid, cases)
     weight = int8(1, 32, 64)
     valid = {"x": int8(4, 32), "weight": [weight], "weight_scale": [torch.rand(1, 64)]}

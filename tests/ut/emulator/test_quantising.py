@@ -94,5 +94,6 @@ def test_the_fused_expert_matmul():
         "transposed": {"weight": [nz(weight.mT.contiguous()).mT]},
         "group is negative": {"group_list": counted["group_list"]},
         "x_scale must have shape": {"x_scale": torch.rand(4, 1)},
+        "page contradicts": {"weight_scale": [valid["weight_scale"][0].bfloat16()]},
     }
     assert_rejected(name, valid, cases)

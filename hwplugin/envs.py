@@ -100,6 +100,11 @@ class EnvVariable(Generic[Value]):
         """What the environment holds, without surrounding spaces. Empty means unset."""
         return os.environ.get(self.name, "").strip()
 
+    @property
+    def is_set(self) -> bool:
+        """Even to nothing, which is how a vendor's library may see it."""
+        return self.name in os.environ
+
     def get(self) -> Value:
         if not self.text:
             return self.default
@@ -115,6 +120,22 @@ class EnvVariable(Generic[Value]):
     def set(self, text: str) -> None:
         """Set it for this process and for those that it starts."""
         os.environ[self.name] = text
+
+
+class Speedup(EnvVariable[bool]):
+    """The switch of one of Ascend's faster paths. Unset, it follows HWPLUGIN_ASCEND_SPEEDUPS."""
+
+    def get(self) -> bool:
+        return super().get() and (bool(self.text) or ASCEND_SPEEDUPS.get())
+
+    @property
+    def is_forced(self) -> bool:
+        """Turned on by name, so that a failed start-up check does not turn it off."""
+        return bool(self.text) and self.get()
+
+
+def _speedup(name: str, meaning: str, default: bool = True) -> Speedup:
+    return Speedup(name, Boolean(), default, meaning, same_on_all_ranks=True)
 
 
 def _text(name: str, meaning: str, **traits: bool) -> EnvVariable[str]:
@@ -199,12 +220,47 @@ HOST_C_DECODE = EnvVariable(
     meaning="Build host's decode attention with gcc at start-up, if there is a gcc. "
     "Otherwise it runs in torch, which is slower.",
 )
-ASCEND_GRAPHS = EnvVariable(
-    "HWPLUGIN_ASCEND_GRAPHS",
+ASCEND_SPEEDUPS = EnvVariable(
+    "HWPLUGIN_ASCEND_SPEEDUPS",
+    Boolean(),
+    default=True,
+    meaning="0 turns off each of Ascend's faster paths whose own variable is unset. A path whose "
+    "own variable is 1 stays on, even if its start-up check finds other results.",
+)
+ASCEND_GRAPHS = _speedup("HWPLUGIN_ASCEND_GRAPHS", "Replay decode steps from ACL graphs on Ascend.")
+ASCEND_DISPATCH = _speedup(
+    "HWPLUGIN_ASCEND_DISPATCH",
+    "With -dp and -ep on Ascend, send each token only to its experts' ranks. On an A2 with under "
+    "16 ranks, or over 24 experts on a rank, it is off unless set to 1.",
+)
+ASCEND_ROPE_CACHE = _speedup(
+    "HWPLUGIN_ASCEND_ROPE_CACHE", "Norm, rotate and cache MLA's keys in one operator on Ascend."
+)
+ASCEND_MLA_PROLOG = _speedup(
+    "HWPLUGIN_ASCEND_MLA_PROLOG", "Run all that precedes MLA's attention in one operator on Ascend."
+)
+ASCEND_FUSED_INT8 = _speedup(
+    "HWPLUGIN_ASCEND_FUSED_INT8",
+    "Keep int8 weights in Ascend's tiled layout, and quantise inside other operators.",
+)
+ASCEND_OTHER_HEADS = _speedup(
+    "HWPLUGIN_ASCEND_OTHER_HEADS", "Use Ascend's attention operator for heads of 64 and 256 too."
+)
+ASCEND_VECTOR_COLLECTIVES = _speedup(
+    "HWPLUGIN_ASCEND_VECTOR_COLLECTIVES",
+    "Run the tensor-parallel collectives on Ascend's vector cores, unless "
+    "HCCL_OP_EXPANSION_MODE is set.",
+)
+ASCEND_SHARED_STREAM = _speedup(
+    "HWPLUGIN_ASCEND_SHARED_STREAM",
+    "Inside Ascend's graphs, run shared experts on a second stream.",
+    default=False,
+)
+ASCEND_950 = EnvVariable(
+    "HWPLUGIN_ASCEND_950",
     Boolean(),
     default=False,
-    meaning="Replay decode steps from ACL graphs on Ascend. This has not run on a card.",
-    same_on_all_ranks=True,
+    meaning="Serve on an Ascend 950, for which Huawei does not document all the operators we use.",
 )
 ASCEND_BIND_CPUS = EnvVariable(
     "HWPLUGIN_ASCEND_BIND_CPUS",
@@ -223,6 +279,26 @@ ASCEND_LAUNCH_BLOCKING = _text(
 )
 TASK_QUEUE_ENABLE = _text(
     "TASK_QUEUE_ENABLE", "torch_npu's level of asynchronous launching. Level 2 rules out graphs."
+)
+HCCL_BUFFSIZE = EnvVariable(
+    "HCCL_BUFFSIZE",
+    Integer(1, 65536),
+    default=0,
+    meaning="HCCL's buffer in MiB, which limits the steps whose tokens are dispatched to their "
+    "experts. Where it is unset, an Ascend worker works it out.",
+    same_on_all_ranks=True,
+)
+HCCL_OP_EXPANSION_MODE = _text(
+    "HCCL_OP_EXPANSION_MODE", "Where HCCL prepares collectives. If it is set, every group obeys it."
+)
+PYTORCH_NPU_ALLOC_CONF = _text(
+    "PYTORCH_NPU_ALLOC_CONF",
+    "The settings of torch_npu's allocator. hwplugin adds expandable_segments:True, unless they "
+    "name that, max_split_size_mb or garbage_collection_threshold.",
+)
+PYTORCH_ALLOC_CONF = _text(
+    "PYTORCH_ALLOC_CONF",
+    "If it is set, hwplugin leaves PYTORCH_NPU_ALLOC_CONF alone: torch_npu refuses the pair.",
 )
 VLLM_WORKER_MULTIPROC_METHOD = _text(
     "VLLM_WORKER_MULTIPROC_METHOD",
@@ -331,6 +407,10 @@ env_variables: Mapping[str, EnvVariable[Any]] = MappingProxyType(
 
 def own_variables() -> list[EnvVariable[Any]]:
     return [variable for name, variable in env_variables.items() if name.startswith(PREFIX)]
+
+
+def speedups() -> list[Speedup]:
+    return [variable for variable in env_variables.values() if isinstance(variable, Speedup)]
 
 
 def unless_set(defaults: Mapping[str, str]) -> dict[str, str]:

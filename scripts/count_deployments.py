@@ -15,6 +15,7 @@ from hwplugin.hardware import ascend
 from hwplugin.topology import support
 
 OTHER_CHIPS = ("310P", "950")
+SPARSE_CHECKPOINTS = ("DeepSeek-V3.2", "GLM-5")
 # A checkpoint loads without these.
 SPEED_OPTIONS = MappingProxyType(
     {
@@ -52,13 +53,16 @@ FEATURES = MappingProxyType(
 )
 
 
-def refused(needs: list[str]) -> set[str]:
-    return {x for x in needs if x not in FEATURES or FEATURES[x].is_refused_by(ascend.A2)}
+def refused(needs: list[str], checkpoint: str = "") -> set[str]:
+    features = dict(FEATURES)
+    if checkpoint.startswith(SPARSE_CHECKPOINTS):
+        features["kv-c8"] = support.INT8_SPARSE_CACHE
+    return {x for x in needs if x not in features or features[x].is_refused_by(ascend.A2)}
 
 
 def main(path: str) -> None:
     deployments = [x for x in json.loads(Path(path).read_bytes()) if x["chip"] not in OTHER_CHIPS]
-    lacks = [(x["checkpoint"].lower(), refused(x["needs"])) for x in deployments]
+    lacks = [(x["checkpoint"].lower(), refused(x["needs"], x["checkpoint"])) for x in deployments]
     checkpoints = {name for name, _ in lacks}
     loading = {name for name, lack in lacks if lack <= SPEED_OPTIONS.keys()}
     print(f"{len(loading)} of {len(checkpoints)} checkpoints load.")

@@ -30,7 +30,7 @@ class Judgement:
             self.verdict,
             self.nearest,
             fewest_devices=self.smallest and self.smallest.layout.devices,
-            notes=tuple(notes(self.judge)),
+            notes=tuple(notes(self.judge, self.verdict)),
             verify=self.verification,
         )
 
@@ -53,7 +53,7 @@ class Ranking:
                 for verdict in self.rejected
             ),
             fewest_devices=self.smallest.layout.devices if self.smallest else None,
-            notes=tuple(notes(self.judge)),
+            notes=tuple(notes(self.judge, *self.ranked[:1])),
         )
 
 
@@ -100,12 +100,14 @@ def rank_layouts(
     )
 
 
-def notes(judge: Judge) -> list[str]:
+def notes(judge: Judge, verdict: Verdict | None = None) -> list[str]:
+    """`verdict` is on the layout that was asked about, or on the best one."""
     estimates = [
         f"{doubt}, so these figures are estimates. `hwplugin check --verify` asks vLLM itself."
         for doubt in (*judge.model.doubts, *judge.options.doubts())
     ]
-    return [*estimates, *judge.cluster.fabric.warnings]
+    on_layout = judge.notes(verdict.layout) if verdict and verdict.works else []
+    return [*estimates, *on_layout, *judge.cluster.fabric.warnings]
 
 
 def _require_the_real_checkpoint(question: Question, flag: str) -> None:

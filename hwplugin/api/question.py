@@ -129,7 +129,10 @@ class Question:
             return usual_fabric(device, self.devices_per_node or device.devices_per_node)
         fabric = read_fabric(Path(self.topology))
         record = RECORDS[device.backend]
-        if fabric.vendor != record.tool_vendor or record.refuses_chip_called(fabric.chip or ""):
+        name, asked = fabric.chip or "", record.chip(device.chip)
+        # Tools give some chips the same name, so only those that serve differently are told apart.
+        is_unlike = (record.chip_called(name) or asked).support != asked.support
+        if fabric.vendor != record.tool_vendor or record.refuses_chip_called(name) or is_unlike:
             raise BadInputError(
                 f"{self.topology} describes {fabric.chip or fabric.vendor} devices, "
                 f"and {device.name} is none.",

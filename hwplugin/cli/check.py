@@ -58,7 +58,7 @@ def _print(judge: Judge, verdict: Verdict, nearest: list[Layout], smallest: Verd
         )
         verdicts.print_rank_map(verdict.placement)
     verdicts.print_smallest(smallest)
-    for note in notes(judge):
+    for note in notes(judge, verdict):
         print(note)
 
 

@@ -51,7 +51,7 @@ def _print(answer: Ranking, output: Path | None) -> None:
         print(f"No such layout works on {where}.")
     _print_rejections(answer.rejected, answer.working)
     verdicts.print_smallest(answer.smallest)
-    for note in notes(answer.judge):
+    for note in notes(answer.judge, *ranked[:1]):
         print(note)
     if ranked and output:
         print(f"Saved {ranked[0].layout} to {output}.")

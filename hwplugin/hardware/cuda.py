@@ -27,7 +27,7 @@ GPU = Chip(
                 Ability.GRAPHS_WITH_DRAFTS,
                 Ability.NODES,
             ),
-            Level.REFUSED: (Ability.MODELSLIM,),  # vLLM has no code for it
+            Level.REFUSED: (Ability.MODELSLIM, Ability.INT8_SPARSE_CACHE),  # vLLM has neither
             Level.ABSENT: (Ability.GRAPHS_WITH_LAUNCH_MODES,),
         }
     ),

@@ -10,6 +10,10 @@ from typing import Protocol
 from hwplugin import envs
 from hwplugin.errors import UnsupportedError
 from hwplugin.hardware.abilities import Ability, Level
+from hwplugin.hardware.dispatch import Dispatch
+
+# Among a chip's `lacks`: it then holds such weights as floats.
+WEIGHT_ONLY_MATMUL = "product of floats with integer weights"
 
 
 class Backend(StrEnum):
@@ -40,10 +44,27 @@ class Chip:
     limits: Limits = Limits()
     tool_names: str = ".*"  # a pattern for what the vendor's tool calls these devices
     soc_versions: Collection[int] = ()  # what the vendor's runtime reports for them
+    opt_in: envs.EnvVariable[bool] | None = None  # without which it is refused
+    model_runner: str | None = None  # the class's path, where it is not the backend's usual one
+    communicator: str | None = None  # likewise
+    selftest_items: str | None = None  # likewise
+    attention: str | None = None  # likewise, the name of its attention backend
+    lacks: Collection[str] = ()  # those of the backend's operators that it does not have
+    dispatch: Dispatch | None = None
+    has_vector_collectives: bool = False
+    skips_negative_places: bool = False  # where it sums the rows of a token's experts
 
     def level(self, ability: Ability) -> Level:
         levels = (level for level, abilities in self.support.items() if ability in abilities)
         return next(levels, self.otherwise)
+
+    def missing_opt_in(self) -> UnsupportedError | None:
+        if self.opt_in is None or self.opt_in.get():
+            return None
+        return UnsupportedError(
+            f"hwplugin serves on the {self.name} only if asked to, since less is known of it.",
+            f"Set {self.opt_in.name}=1, and run `hwplugin selftest` first.",
+        )
 
 
 @dataclass(frozen=True)
@@ -96,6 +117,20 @@ class MemoryUse:
     fixed_overhead_gib: float | None = None  # None where it grows with the step's tokens
     cache_share: float = 1  # of what is free
     most_cache_bytes: int | None = None  # by default, of all of a node's workers
+    # Where the backend bounds its own scratch memory: the tokens that an expert layer works on at
+    # a time, and the tokens times heads of earlier context that an MLA prompt expands at a time.
+    expert_slice_tokens: int | None = None
+    context_chunk_rows: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostCalls:
+    """Where a step without graphs waits for the CPU to issue its operators."""
+
+    seconds: float  # of one call
+    fused_layer: int  # the calls of one layer, with every faster path
+    plain_layer: int  # and with none
+    replayed_layer: int  # and in a graph
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,13 +148,17 @@ class BackendRecord:
     patches: str  # a module whose INSTALLS lists what the backend puts into vLLM
     selftest_items: str
     probe: str | None = None  # None for the backend that serves where no other does
+    chip_finder: str | None = None  # a function for the chip in use, where there are several
     torch_extension: str | None = None  # the module that teaches torch the device type
 
     tool_vendor: str | None = None  # as `hwplugin topology` reports it
     chip_listing: tuple[str, ...] = ()  # a command that names the chips and opens none
     refused_tool_names: str | None = None  # a pattern for the chips that it cannot serve
     other_chips_remedy: str = ""
-    graphs_switch: envs.EnvVariable[bool] | None = None
+    graphs_switch: envs.Speedup | None = None
+    prolog_switch: envs.Speedup | None = None
+    prolog_hidden_sizes: Collection[int] = ()
+    host_calls: HostCalls | None = None
 
     has_vllms_kernels: bool = False  # or else it is built on the portable layer
     runs_triton: bool = False  # compiled or interpreted
@@ -146,8 +185,8 @@ class BackendRecord:
         return bool(self.refused_tool_names and re.fullmatch(self.refused_tool_names, tool_name))
 
     def refusal_of_chip(self, description: str) -> UnsupportedError:
-        ours = " nor an ".join(chip.name for chip in self.chips)
+        ours = ", ".join(chip.name for chip in self.chips)
         return UnsupportedError(
-            f"{description} is neither an {ours} chip, and lacks operators that hwplugin needs.",
+            f"{description} is none of the chips that hwplugin serves on: {ours}.",
             self.other_chips_remedy,
         )

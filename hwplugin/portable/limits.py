@@ -19,8 +19,8 @@ def refuse_unsupported_request(inputs: Mapping[str, object], backend: str) -> No
         return
     for kind in media:
         feature = support.IMAGES if kind in IMAGE_KINDS else support.MEDIA
-        if media[kind] and feature.is_refused_by(installed_chip(Backend(backend))):
-            raise VLLMValidationError(f"{feature.refusal(backend)} {feature.remedy}")
+        if media[kind] and feature.is_refused_by(chip := installed_chip(Backend(backend))):
+            raise VLLMValidationError(f"{feature.refusal(backend, chip)} {feature.remedy}")
 
 
 def features_used(config: VllmConfig) -> dict[support.Feature, object]:

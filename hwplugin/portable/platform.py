@@ -10,7 +10,7 @@ from hwplugin.topology.support import USE_CUDA
 
 if TYPE_CHECKING:
     from torch.nn import Module
-    from vllm.config import VllmConfig
+    from vllm.config import ParallelConfig, VllmConfig
     from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -26,6 +26,13 @@ class PortablePlatform(PluginPlatform, Platform):
     def is_sleep_mode_available(self) -> bool:
         """So that the refusal is the capability table's, which has a remedy."""
         return True
+
+    @classmethod
+    def check_and_update_eplb_config(cls, parallel_config: "ParallelConfig") -> None:
+        """vLLM would move experts over NIXL wherever that is installed."""
+        eplb = parallel_config.eplb_config
+        eplb.communicator = eplb.communicator or "torch_gloo"
+        super().check_and_update_eplb_config(parallel_config)
 
     @classmethod
     def supports_eplb(cls) -> bool:

@@ -3,17 +3,18 @@
 from dataclasses import dataclass, replace
 
 from hwplugin.hardware.catalogue import record_of
-from hwplugin.hardware.records import BackendRecord, Chip
+from hwplugin.hardware.records import WEIGHT_ONLY_MATMUL, BackendRecord, Chip
 from hwplugin.topology.models import converted, modelslim
 from hwplugin.topology.models.model import Experts, Matrix, Model, Split
 from hwplugin.topology.models.quantisation import OUTPUT_HEAD, Format, Scheme, ceil_div
 from hwplugin.topology.serving.layout import Layout
 from hwplugin.topology.serving.options import PACKED_ON_SM120, Options
 from hwplugin.topology.support import SPARSE_ARCHITECTURES
-from hwplugin.topology.usage import DUMMY_WEIGHTS, Weights
+from hwplugin.topology.usage import DUMMY_WEIGHTS, Weights, asks_for_graphs
 
 AMPERE, HOPPER, BLACKWELL, WORKSTATION_BLACKWELL = 8, 9, 10, 12  # major compute capabilities
 VOCAB_PADDING = 64
+BYTE_BITS = 8
 FP8_TRITON_CAPABILITY = 89
 
 
@@ -43,6 +44,25 @@ class Case:
         return self.hardware.chip(self.chip_name)
 
     @property
+    def wants_graphs(self) -> bool:
+        switch = self.hardware.graphs_switch
+        return switch is not None and asks_for_graphs(switch) and not self.options.enforce_eager
+
+    @property
+    def replays_graphs(self) -> bool:
+        """Attention that runs in plain torch rules them out."""
+        has_windows = any(cache.window for cache in self.model.caches)
+        is_sharded_sparse = self.model.is_sparse and self.layout.dcp > 1
+        return self.wants_graphs and not (has_windows or is_sharded_sparse)
+
+    @property
+    def may_use_prolog(self) -> bool:
+        switch = self.hardware.prolog_switch
+        is_bfloat16 = self.options.dtype in ("auto", "bfloat16")
+        fits = self.model.is_mla and self.model.hidden in self.hardware.prolog_hidden_sizes
+        return switch is not None and switch.get() and is_bfloat16 and fits
+
+    @property
     def holds_floats(self) -> bool:
         """Whatever the checkpoint has. vLLM alone makes floats for ModelSlim's dummy weights."""
         is_modelslim = self.model.quantisation == modelslim.METHOD
@@ -59,6 +79,8 @@ class Case:
         if scheme is None or self.holds_floats:
             return None
         if not self.hardware.has_vllms_kernels and name.endswith(("kv_b_proj", OUTPUT_HEAD)):
+            return None
+        if scheme.bits < BYTE_BITS and WEIGHT_ONLY_MATMUL in self.chip.lacks:
             return None
         if not self.converts:
             return scheme

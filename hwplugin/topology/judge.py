@@ -7,8 +7,13 @@ from hwplugin.topology import support
 from hwplugin.topology.case import Case, Problem
 from hwplugin.topology.checks.features import check_backend, check_merge
 from hwplugin.topology.checks.rules import check_layout
-from hwplugin.topology.estimates.cost import Roofline, Speed
-from hwplugin.topology.estimates.memory import USEFUL_CONTEXT, Memory, estimate_memory
+from hwplugin.topology.estimates.cost import Roofline, Speed, issuing_seconds
+from hwplugin.topology.estimates.memory import (
+    USEFUL_CONTEXT,
+    Memory,
+    dispatch_buffer,
+    estimate_memory,
+)
 from hwplugin.topology.estimates.weights import LayerWeights, layer_weights
 from hwplugin.topology.machines.cluster import Cluster, Reach
 from hwplugin.topology.machines.devices import GIB
@@ -104,6 +109,21 @@ class Judge:
             warnings += (Problem("context", message, is_warning=True),)
         speed = Roofline(case, self.cluster, placement, weights, memory).speed()
         return Verdict(placement, (), warnings, memory, speed)
+
+    def notes(self, layout: Layout) -> list[str]:
+        """What its memory and its speed rest on, where the backend has a choice."""
+        case, notes = self.case(layout), []
+        if buffer := dispatch_buffer(case, self.cluster.device):
+            notes.append(
+                f"Steps of up to {buffer.most_tokens} tokens a rank dispatch them to their "
+                f"experts. The workers use HCCL_BUFFSIZE={buffer.mib} for that, which is counted."
+            )
+        if case.hardware.host_calls and not case.replays_graphs:
+            notes.append(
+                f"Without graphs, the CPU needs about {issuing_seconds(case) * 1000:.0f} ms to "
+                "issue a step's operators, and the speeds are no better than that allows."
+            )
+        return notes
 
     def _layer_weights(self, case: Case) -> list[LayerWeights]:
         """Neither DCP nor a pipeline's depth changes a layer's shards."""

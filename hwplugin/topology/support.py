@@ -55,8 +55,11 @@ class Feature:
     def is_refused_by(self, chip: Chip) -> bool:
         return self.ability is not None and chip.level(self.ability) is REFUSED
 
-    def refusal(self, backend: str) -> str:
-        return f"hwplugin's {backend} backend does not support {self.name}."
+    def refusal(self, backend: str, chip: Chip | None = None) -> str:
+        """It names the chip where the backend's usual one would have served."""
+        is_chips_own = chip is not None and not self.is_refused_on(backend)
+        place = f" on the {chip.name}" if chip and is_chips_own else ""
+        return f"hwplugin's {backend} backend does not support {self.name}{place}."
 
     @property
     def flags(self) -> list[str]:
@@ -93,6 +96,10 @@ def _is_other_block_size(usage: Usage, only: int) -> bool:
 def _moves_experts_over_gpu_links(usage: Usage) -> bool:
     has_gpu_eplb = usage.has_eplb and usage.eplb_communicator not in (None, "torch_gloo")
     return has_gpu_eplb or usage.all2all_backend != DEFAULT_ALL_TO_ALL
+
+
+def _has_int8_sparse_cache(usage: Usage) -> bool:
+    return usage.has_int8_cache and usage.is_sparse and usage.dcp == 1
 
 
 def _other_block_size(only: int) -> Feature:
@@ -191,8 +198,15 @@ TWO_WAY_IMAGES = _feature(
 MEDIA = _feature(Ability.MEDIA, "audio or video in a request", remedy="Send text or images.")
 
 # Precision
-FLOAT32 = _feature(
-    Ability.FLOAT32, "float32", lambda usage: usage.is_float32, "Pass --dtype bfloat16."
+FLOAT32 = _feature(Ability.FLOAT32, "float32", lambda usage: usage.is_float32, "Remove --dtype.")
+BFLOAT16 = _feature(
+    Ability.BFLOAT16,
+    "bfloat16",
+    lambda usage: usage.half_type == "bfloat16",
+    "Pass --dtype float16.",
+)
+FLOAT16 = _feature(
+    Ability.FLOAT16, "float16", lambda usage: usage.half_type == "float16", "Pass --dtype bfloat16."
 )
 W8A8 = _feature(
     Ability.W8A8,
@@ -227,7 +241,13 @@ OTHER_QUANTISATION = _feature(
 QUANTISED_MLA_CACHE = _feature(
     Ability.QUANTISED_MLA_CACHE,
     "a quantised KV cache for MLA",
-    lambda usage: usage.has_quantised_cache and usage.is_mla,
+    lambda usage: usage.has_quantised_cache and usage.is_mla and not _has_int8_sparse_cache(usage),
+    _NO_CACHE_TYPE,
+)
+INT8_SPARSE_CACHE = _feature(
+    Ability.INT8_SPARSE_CACHE,
+    "an int8 KV cache for sparse MLA without DCP",
+    _has_int8_sparse_cache,
     _NO_CACHE_TYPE,
 )
 QUANTISED_CACHE = _feature(
@@ -318,7 +338,7 @@ GRAPHS_WITH_DRAFTS = _feature(
     Ability.GRAPHS_WITH_DRAFTS,
     "graphs together with speculation",
     lambda usage: usage.has_graphs and usage.drafts is not None,
-    "Unset HWPLUGIN_ASCEND_GRAPHS.",
+    "Pass --enforce-eager.",
 )
 GRAPHS_WITH_LAUNCH_MODES = _feature(
     Ability.GRAPHS_WITH_LAUNCH_MODES,
@@ -329,6 +349,12 @@ GRAPHS_WITH_LAUNCH_MODES = _feature(
 
 # Layouts
 PARALLEL = _feature(Ability.PARALLEL, "tensor, pipeline, data and expert parallelism")
+STAGES_AND_ENGINES = _feature(
+    Ability.STAGES_AND_ENGINES,
+    "several pipeline stages, or data-parallel engines that share their experts",
+    lambda usage: usage.pp > 1 or (usage.dp > 1 and usage.has_experts),
+    "Remove -pp and -dp, and use -tp or more replicas.",
+)
 NODES = _feature(Ability.NODES, "several nodes, Ray and Slurm")
 DCP = _feature(
     Ability.DCP,
@@ -380,7 +406,7 @@ VLLM_ATTENTION = _feature(
     lambda usage: usage.names_attention_backend or (usage.is_mla and usage.mla_kernels == "vllm"),
     "Remove --attention-backend, and do not set HWPLUGIN_MLA_BACKEND to vllm.",
 )
-# The table shows the A2's limits. A refusal goes by those of the chip at hand.
+# The table shows Ascend's limits. A refusal goes by those of the chip at hand.
 OTHER_BLOCK_SIZE = _other_block_size(ascend.BLOCK_SIZE)
 MANY_REQUESTS = _many_requests(ascend.MAX_REQUESTS)
 LONG_CONTEXT = _long_context(ascend.MAX_CONTEXT)

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from hwplugin import envs
 
 DEFAULT_ALL_TO_ALL = "allgather_reducescatter"
+INT8_CACHE = "int8_per_token_head"
 DUMMY_WEIGHTS = "dummy"  # the --load-format that reads no checkpoint
 
 
@@ -33,6 +34,11 @@ def _has_launch_mode() -> bool:
     return envs.TASK_QUEUE_ENABLE.get() == "2" or envs.ASCEND_LAUNCH_BLOCKING.get() == "1"
 
 
+def asks_for_graphs(switch: envs.Speedup) -> bool:
+    """A launch mode that rules them out wins, unless they were asked for by name."""
+    return switch.is_forced or (switch.get() and not _has_launch_mode())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Usage:
     """The defaults are those of a dense bf16 model, served with no flag."""
@@ -49,8 +55,10 @@ class Usage:
     is_pooling: bool = False
     weights: Weights = Weights.PLAIN
     is_float32: bool = False
+    half_type: str | None = None  # float16 or bfloat16, where the user named it
 
     has_quantised_cache: bool = False
+    has_int8_cache: bool = False
     block_size: int | None = None  # None leaves it to the backend
     max_model_len: int = 0
     max_num_seqs: int = 0
@@ -66,6 +74,8 @@ class Usage:
     has_sharded_sampling: bool = False
     names_attention_backend: bool = False
 
+    pp: int = 1
+    dp: int = 1
     dcp: int = 1
     pcp: int = 1
     dcp_comm_backend: str | None = None

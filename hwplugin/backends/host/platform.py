@@ -89,7 +89,6 @@ class HostPlatform(PortablePlatform):
     @classmethod
     def check_and_update_eplb_config(cls, parallel_config: Any) -> None:
         eplb = parallel_config.eplb_config
-        eplb.communicator = eplb.communicator or "torch_gloo"
         if eplb.use_async:
             logger.info_once("hwplugin moves experts between steps: host has no streams for EPLB.")
             eplb.use_async = False

@@ -18,6 +18,7 @@ import uuid
 from multiprocessing import resource_tracker, util
 from pathlib import Path
 from types import FrameType, TracebackType
+from typing import NoReturn
 
 from hwplugin import envs
 from hwplugin.errors import HwpluginError
@@ -71,12 +72,23 @@ def _note_refusal(record: logging.LogRecord) -> bool:
         with contextlib.suppress(OSError):
             Path(envs.REFUSAL_FILE.get()).unlink()  # a worker may have noted the same refusal
     elif record.exc_info and (refusal := _refusal_behind(record.exc_info[1])):
-        with (
-            contextlib.suppress(OSError),
-            open(envs.REFUSAL_FILE.get(), "x", encoding="utf-8", errors="replace") as note,
-        ):
-            note.write(refusal)
+        _write_note(refusal)
     return True
+
+
+def _write_note(refusal: str) -> None:
+    with (
+        contextlib.suppress(OSError),
+        open(envs.REFUSAL_FILE.get(), "x", encoding="utf-8", errors="replace") as note,
+    ):
+        note.write(refusal)
+
+
+def end_worker(refusal: HwpluginError) -> NoReturn:
+    """For one whose peers are stuck. vLLM would wait for their answers before it read its error."""
+    logger.error("%s", refusal)
+    _write_note(str(refusal))
+    os._exit(EXIT_REFUSED)
 
 
 class _FrontEnd:

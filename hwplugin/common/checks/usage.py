@@ -8,6 +8,7 @@ import torch
 from hwplugin.common.attn.selection import has_our_indexer
 from hwplugin.errors import UnsupportedError
 from hwplugin.hardware.catalogue import record_of
+from hwplugin.hardware.records import Chip
 from hwplugin.patch.platform import MODELSLIM
 from hwplugin.topology import support
 from hwplugin.topology.checks import merges
@@ -15,16 +16,18 @@ from hwplugin.topology.machines.smi import installed_chip
 from hwplugin.topology.models import converted
 from hwplugin.topology.models.config import MODELSLIM_FILE, Section
 from hwplugin.topology.serving.options import DEFAULT_DRAFT_SAMPLING, PLAIN_CACHES
-from hwplugin.topology.usage import DUMMY_WEIGHTS, Drafts, Usage, Weights
+from hwplugin.topology.usage import DUMMY_WEIGHTS, INT8_CACHE, Drafts, Usage, Weights
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
-def refuse_unsupported_config(config: "VllmConfig", backend: str) -> None:
-    chip = installed_chip(record_of(backend).name)
+def refuse_unsupported_config(config: "VllmConfig", backend: str, chip: Chip | None = None) -> None:
+    chip = chip or installed_chip(record_of(backend).name)
+    if refusal := chip.missing_opt_in():
+        raise refusal
     for feature in support.refused(usage_of(config), chip):
-        raise UnsupportedError(feature.refusal(backend), feature.remedy)
+        raise UnsupportedError(feature.refusal(backend, chip), feature.remedy)
 
 
 def refuse_impossible_merge(config: "VllmConfig") -> None:
@@ -52,7 +55,9 @@ def usage_of(config: "VllmConfig") -> Usage:
         is_pooling=model.runner_type == "pooling",
         weights=_weights(config),
         is_float32=model.dtype == torch.float32,
+        half_type={torch.float16: "float16", torch.bfloat16: "bfloat16"}.get(model.dtype),
         has_quantised_cache=cache.cache_dtype not in PLAIN_CACHES,
+        has_int8_cache=cache.cache_dtype == INT8_CACHE,
         block_size=cache.block_size,
         max_model_len=model.max_model_len,
         max_num_seqs=config.scheduler_config.max_num_seqs,
@@ -67,6 +72,8 @@ def usage_of(config: "VllmConfig") -> Usage:
         has_float64_noise=model.use_fp64_gumbel,
         has_sharded_sampling=bool(parallel.enable_batch_sharded_sampling),
         names_attention_backend=bool(config.attention_config.backend),
+        pp=parallel.pipeline_parallel_size,
+        dp=parallel.data_parallel_size,
         dcp=parallel.decode_context_parallel_size,
         pcp=parallel.prefill_context_parallel_size,
         dcp_comm_backend=parallel.dcp_comm_backend,

@@ -1,5 +1,7 @@
 """Puts a model's config and the flags to the capability table, as the engine does vLLM's config."""
 
+from types import MappingProxyType
+
 from hwplugin.topology import support
 from hwplugin.topology.case import Case, Problem
 from hwplugin.topology.checks import merges
@@ -9,17 +11,28 @@ from hwplugin.topology.serving.options import (
     LONGEST_THAT_FITS,
     PLAIN_CACHES,
 )
-from hwplugin.topology.usage import DEFAULT_ALL_TO_ALL, DUMMY_WEIGHTS, Drafts, Usage, Weights
+from hwplugin.topology.usage import (
+    DEFAULT_ALL_TO_ALL,
+    DUMMY_WEIGHTS,
+    INT8_CACHE,
+    Drafts,
+    Usage,
+    Weights,
+)
 
 # vLLM replaces these with its default. Only on B200 and B300 nodes does `auto` mean another.
 _DEFAULT_ALL_TO_ALL_NAMES = ("auto", "naive", "pplx")
+# With `auto`, vLLM takes a type that the chip has.
+_HALF_TYPES = MappingProxyType({"half": "float16", "float16": "float16", "bfloat16": "bfloat16"})
 
 
 def check_backend(case: Case) -> list[Problem]:
     problems = [
-        Problem("backend", f"{feature.refusal(case.backend)} {feature.remedy}")
+        Problem("backend", f"{feature.refusal(case.backend, case.chip)} {feature.remedy}")
         for feature in support.refused(usage_of(case), case.chip)
     ]
+    if refusal := case.chip.missing_opt_in():
+        problems.append(Problem("backend", str(refusal)))
     if case.converts and (cause := converted.load_format_objection(case.options.load_format)):
         problems.append(Problem("backend", f"{cause} {modelslim.LOAD_FORMAT_REMEDY}"))
     if case.model.quantisation != modelslim.METHOD or support.MODELSLIM.is_refused_by(case.chip):
@@ -39,8 +52,6 @@ def check_merge(case: Case, ranks_on_a_node: int) -> list[Problem]:
 def usage_of(case: Case) -> Usage:
     model = case.model
     options = case.options
-    graphs = case.hardware.graphs_switch
-    wants_graphs = graphs is not None and graphs.get() and not options.enforce_eager
     # With no --max-model-len, the judge says which one the layout needs, and a plan sets it.
     asked = options.max_model_len or 0
     return Usage(
@@ -56,12 +67,14 @@ def usage_of(case: Case) -> Usage:
         is_pooling=_is_pooling(case),
         weights=_weights(case),
         is_float32=case.dtype_bytes > 2,
+        half_type=_HALF_TYPES.get(options.dtype),
         has_quantised_cache=case.cache_dtype not in PLAIN_CACHES,
+        has_int8_cache=case.cache_dtype == INT8_CACHE,
         block_size=options.block_size,
         max_model_len=model.context if asked == LONGEST_THAT_FITS else asked,
         max_num_seqs=options.max_num_seqs or 0,
         drafts=_drafts(case),
-        has_graphs=wants_graphs and not _is_pooling(case),
+        has_graphs=case.wants_graphs and not _is_pooling(case),
         has_lora=options.enable_lora,
         replays_states=options.use_replayssm,
         has_sleep_mode=options.enable_sleep_mode,
@@ -71,6 +84,8 @@ def usage_of(case: Case) -> Usage:
         has_float64_noise=options.use_fp64_gumbel,
         has_sharded_sampling=options.enable_batch_sharded_sampling,
         names_attention_backend=options.attention_backend.lower() != "auto",
+        pp=case.layout.pp,
+        dp=case.layout.dp,
         dcp=case.layout.dcp,
         dcp_comm_backend=options.dcp_comm_backend or model.family.dcp_comm_backend,
         has_eplb=case.layout.eplb,

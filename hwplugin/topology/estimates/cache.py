@@ -7,10 +7,11 @@ from hwplugin.topology.case import HOPPER, WORKSTATION_BLACKWELL, Case, round_up
 from hwplugin.topology.models.model import SCALE_BYTES, Cache, CacheKind, Stage
 from hwplugin.topology.models.quantisation import ceil_div
 from hwplugin.topology.serving.options import PACKED_ON_SM120, PLAIN_CACHES, SPARSE_NVFP4_CACHE
+from hwplugin.topology.usage import INT8_CACHE
 
 DEFAULT_BLOCK_SIZE = 64
 HYBRID_MLA_BLOCK_MULTIPLE = 128
-PACKED_FP8_BYTES, PACKED_NVFP4_BYTES = 656, 352  # of fp8_ds_mla and nvfp4_ds_mla
+PACKED_FP8_BYTES, PACKED_NVFP4_BYTES = 656, 352  # of fp8_ds_mla or int8, and of nvfp4_ds_mla
 STATE_PAGES = 2  # of a request, with prefix caching. Each draft token takes one more
 PADS_TO_THE_LARGER_GROUP_BELOW = 1.5
 
@@ -29,7 +30,7 @@ def entry_bytes(case: Case, cache: Cache) -> int:
         if dtype == SPARSE_NVFP4_CACHE:
             return PACKED_NVFP4_BYTES
         if (
-            dtype == "fp8_ds_mla"
+            dtype in ("fp8_ds_mla", INT8_CACHE)
             or (case.generation == WORKSTATION_BLACKWELL and dtype in PACKED_ON_SM120)
             or (case.generation == HOPPER and dtype == "fp8")
         ):

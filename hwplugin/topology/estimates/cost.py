@@ -48,6 +48,16 @@ def _link(cluster: Cluster, reach: Reach) -> _Link:
     return _Link(COLLECTIVE_SECONDS[reach], gb_per_s * 1e9 * LINK_REACHED)
 
 
+def issuing_seconds(case: Case) -> float:
+    """What the CPU needs to issue one step's operators, where that can be the limit."""
+    calls = case.hardware.host_calls
+    if calls is None:
+        return 0
+    eager = calls.fused_layer if case.may_use_prolog else calls.plain_layer
+    by_layer = calls.replayed_layer if case.replays_graphs else eager
+    return len(case.model.layers) * by_layer * calls.seconds
+
+
 class Roofline:
     def __init__(
         self,
@@ -84,7 +94,7 @@ class Roofline:
         """Through every stage, with this batch in each of the busy engines."""
         case, model = self.case, self.case.model
         hops = (case.layout.pp - 1) * self.pp_link.seconds(tokens * self._token_bytes)
-        return (hops + head_bytes(case) * self.weight_read) + sum(
+        on_device = (hops + head_bytes(case) * self.weight_read) + sum(
             model.layers.count(index)
             * (
                 LAUNCH_SECONDS
@@ -94,6 +104,7 @@ class Roofline:
             )
             for index, kind in enumerate(model.kinds)
         )
+        return max(on_device, issuing_seconds(case))
 
     @property
     def _token_bytes(self) -> int:

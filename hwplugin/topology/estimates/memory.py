@@ -5,7 +5,9 @@ import math
 from dataclasses import dataclass
 
 from hwplugin import moved
+from hwplugin.hardware.dispatch import Buffer
 from hwplugin.topology.case import Case
+from hwplugin.topology.estimates import scratch
 from hwplugin.topology.estimates.cache import Paging, paging
 from hwplugin.topology.estimates.weights import LayerWeights, stage_bytes
 from hwplugin.topology.machines.devices import GIB, Device
@@ -19,6 +21,7 @@ RUNTIME_GIB = 0.6
 ACTIVATIONS_GIB, ACTIVATIONS_AT_TOKENS = 1.6, 8192
 COLLECTIVES_GIB = 1.8
 EXPERT_WORKSPACE_GIB = 3.4
+GRAPHS_GIB = 0.3  # assumed, where graphs are ours. The figures above hold those of vLLM.
 GATHERED_COPIES = 4  # of the other engines' tokens, in an expert layer under DP
 LEAST_OVERHEAD, MOST_OVERHEAD = 0.4, 1.5  # of the typical figure
 
@@ -80,6 +83,13 @@ def batch_tokens(case: Case, device: Device) -> int:
     return 8192 if device.memory_gib >= 70 and "a100" not in device.name else 2048
 
 
+def dispatch_buffer(case: Case, device: Device) -> Buffer | None:
+    """For as many requests as vLLM allows a server by default, unless the options say."""
+    return scratch.dispatch_buffer(
+        case, case.options.max_num_seqs or (1024 if device.memory_gib >= 70 else 256)
+    )
+
+
 def most_context(case: Case) -> int:
     if most := case.chip.limits.most_context:
         return min(case.model.context, most * case.layout.dcp)
@@ -94,7 +104,8 @@ def estimate_memory(
     tokens = batch_tokens(case, device)
     offload = int(case.options.cpu_offload_gb * GIB)
     budget = _budget(case, total)
-    overhead = _overhead(case, tokens)
+    buffer = dispatch_buffer(case, device)
+    overhead = _overhead(case, tokens) + (buffer.device_bytes if buffer else 0)
     room = budget - overhead
     pools = []
     for stage in stages:
@@ -143,11 +154,15 @@ def _overhead(case: Case, tokens: int) -> int:
         return int(fixed_gib * GIB)
     has_experts = bool(case.model.experts)
     layout = case.layout
-    growing = ACTIVATIONS_GIB + EXPERT_WORKSPACE_GIB * has_experts
+    has_vllms_workspace = has_experts and case.hardware.memory.expert_slice_tokens is None
+    growing = ACTIVATIONS_GIB + EXPERT_WORKSPACE_GIB * has_vllms_workspace
     collectives = COLLECTIVES_GIB * (layout.tp > 1 or (has_experts and layout.dp > 1))
     gathered = has_experts * (layout.dp - 1) * tokens * case.model.hidden * case.dtype_bytes
     size_gib = RUNTIME_GIB + growing * tokens / ACTIVATIONS_AT_TOKENS + collectives
-    return int(size_gib * GIB) + GATHERED_COPIES * gathered
+    size_gib += GRAPHS_GIB * case.wants_graphs
+    # Attention and the experts take turns at the same memory.
+    own_scratch = max(scratch.of_experts(case, tokens * layout.dp), scratch.of_prompts(case))
+    return int(size_gib * GIB) + GATHERED_COPIES * gathered + own_scratch
 
 
 def _cache_bytes(case: Case, stage: Stage, free: int, workers: int) -> int:

@@ -17,14 +17,15 @@ class LayerWeights:
     dense_parameters: int
     expert_bytes: int  # of all its routed experts
     expert_parameters: int  # of one
+    copied_bytes: int = 0  # of matrices that are also kept in another order
 
     @property
     def bytes(self) -> int:
-        return self.dense_bytes + self.expert_bytes
+        return self.dense_bytes + self.expert_bytes + self.copied_bytes
 
 
 def layer_weights(case: Case, layer: Layer) -> LayerWeights:
-    size = parameters = 0
+    size = parameters = copies = 0
     for matrix in layer.matrices:
         shards, outputs, inputs = case.shards(matrix), matrix.outputs, matrix.inputs
         if matrix.split is Split.ROW:
@@ -33,7 +34,9 @@ def layer_weights(case: Case, layer: Layer) -> LayerWeights:
             outputs = ceil_div(outputs, shards)
         size += _bytes(case, case.as_held(matrix.scheme, matrix.name), outputs, inputs)
         parameters += outputs * inputs
-    return LayerWeights(size, parameters, *_experts(case, layer.experts))
+        if matrix.name.endswith("kv_b_proj") and case.may_use_prolog:
+            copies += _bytes(case, None, outputs, inputs)
+    return LayerWeights(size, parameters, *_experts(case, layer.experts), copies)
 
 
 def _bytes(case: Case, scheme: Scheme | None, outputs: int, inputs: int) -> int:

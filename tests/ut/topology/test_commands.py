@@ -101,7 +101,7 @@ def test_a_saved_plan_asks_for_a_context_that_fits(hwplugin, save, tmp_path):
     model, path = save(DENSE | {"max_position_embeddings": 1 << 24}), tmp_path / "plan.json"
     hwplugin("plan", model, *H200, "-tp", 1, "--output", path)
     assert load_plan(path).serve_arguments == ("--max-model-len", "auto")
-    hwplugin("plan", model, "--device", "ascend-910b", "-tp", 8, "--output", path)
+    hwplugin("plan", model, "--device", "ascend-310p", "-tp", 8, "--output", path)
     assert load_plan(path).serve_arguments == ("--max-model-len", "262144")
 
 

@@ -140,7 +140,7 @@ def test_a_cache_that_no_kernel_reads(config, flags):
         ("ascend-910b", DENSE, "--kv-cache-dtype fp8", {}, "quantised KV cache"),
         ("ascend-910b", DENSE, "--dtype float32", {}, "float32"),
         ("ascend-910b", DENSE, "", {"tp": 16, "dcp": 2}, "without MLA"),
-        ("ascend-910b", MOE, "", EPLB, "load balancing"),
+        ("ascend-310p", MOE, "", EPLB, "load balancing"),
     ],
 )
 def test_our_backends_limits(device, config, flags, layout, feature):
@@ -149,10 +149,9 @@ def test_our_backends_limits(device, config, flags, layout, feature):
     assert verdict(config, "h200", flags, **layout).is_valid
 
 
-def test_ascend_takes_w8a8_and_a_context_that_grows_with_dcp():
+def test_ascend_takes_w8a8_and_a_context_beyond_one_attention_call():
     config = quantised(MLA | {"max_position_embeddings": 1 << 20}, W8A8)
-    contexts = [verdict(config, "ascend-910b", tp=8, dcp=n).memory.longest_context for n in (1, 2)]
-    assert contexts == [262_144, 524_288]
+    assert verdict(config, "ascend-910b", tp=8).memory.longest_context == 1 << 20
 
 
 def test_a_context_beyond_the_model():

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from hwplugin.cli.support import markdown_model_table, markdown_table
+from hwplugin.cli.support import markdown_chip_table, markdown_model_table, markdown_table
 from hwplugin.errors import UnsupportedError
 from hwplugin.hardware import ascend, host
 from hwplugin.hardware.abilities import Ability
@@ -41,6 +41,7 @@ def npu_smi(tmp_path, monkeypatch):
 def test_the_docs_table_is_current():
     manual = (REPOSITORY / "docs/support.md").read_text()
     assert f"\n\n{markdown_table()}\n" in manual, "paste `hwplugin support --markdown` into it"
+    assert f"\n\n{markdown_chip_table()}\n" in manual, "likewise, with --chips"
 
 
 def test_every_ability_has_one_feature():
@@ -53,7 +54,7 @@ def test_every_refusal_is_enforced_and_has_a_remedy(chip):
     assert len(listed) == len(set(listed))
     for feature in (one for one in support.FEATURES if one.is_refused_by(chip)):
         assert feature.remedy
-        assert feature.is_used or feature is support.MEDIA, "which is refused in a request"
+        assert feature.is_used or feature in (support.IMAGES, support.MEDIA), "in a request"
 
 
 def test_a_chips_record_decides_the_refusal():
@@ -65,7 +66,7 @@ def test_a_chips_record_decides_the_refusal():
 
 def test_a_chips_own_limits_decide_the_refusal():
     limits = Limits(block_size=64, most_requests=256, most_context=32768)
-    chip = replace(ascend.A2, limits=limits)
+    chip = replace(ascend.ATLAS_310P, limits=limits)
     assert support.refused(Usage(block_size=64, max_num_seqs=256, max_model_len=32768), chip) == []
     beyond = Usage(block_size=128, max_num_seqs=257, max_model_len=32769)
     assert [feature.name for feature in support.refused(beyond, chip)] == [
@@ -98,13 +99,22 @@ def test_a_known_model_asks_for_what_its_published_config_does(shared_planner, m
 
 
 @pytest.mark.parametrize(
-    ("name", "chip"), [("910B3", "A2"), ("Ascend910", "A3"), ("999Z", "A2"), ("", "A2")]
+    ("name", "chip"),
+    [("910B3", "A2"), ("Ascend910", "A3"), ("310P3", "310P"), ("999Z", "A2"), ("", "A2")],
 )
 def test_the_front_end_learns_the_chip_from_npu_smi(npu_smi, name, chip):
     assert npu_smi(name).name == chip
 
 
-@pytest.mark.parametrize("name", ["310P3", "910B", "910ProB"])
+@pytest.mark.parametrize("name", ["310B1", "910B", "910ProB"])
 def test_the_front_end_refuses_a_chip_that_no_record_has(npu_smi, name):
-    with pytest.raises(UnsupportedError, match=f"{name} is neither an A2 nor an A3 chip"):
+    with pytest.raises(
+        UnsupportedError, match=f"{name} is none of the chips that hwplugin serves on"
+    ):
         npu_smi(name)
+
+
+def test_a_950_is_refused_until_it_is_asked_for(monkeypatch):
+    assert "Set HWPLUGIN_ASCEND_950=1" in ascend.ASCEND_950.missing_opt_in().remedy
+    monkeypatch.setenv("HWPLUGIN_ASCEND_950", "1")
+    assert ascend.ASCEND_950.missing_opt_in() is None

@@ -40,6 +40,15 @@ SIGMOID_ROUTING = _host_operator_patch(
     "e_score_correction_bias, routed_scaling_factor, is_padding)",
     reason="Sigmoid routing without expert groups is a CUDA operator.",
 )
+EPLB_ROUTING = _host_operator_patch(
+    name="eplb-routing",
+    target="vllm.model_executor.layers.fused_moe.router.base_router:"
+    "eplb_map_to_physical_and_record",
+    replacement="hwplugin.portable.eplb:map_to_physical_and_record",
+    signature="(topk_ids, expert_load_view, logical_to_physical_map, logical_replica_count, "
+    "record_enabled, num_unpadded_tokens)",
+    reason="Off CUDA it returns its input, so tokens would not follow an expert that moved.",
+)
 PATCHES = (
     _portable_patch(
         name="next-power-of-2",
@@ -123,15 +132,7 @@ PATCHES = (
         signature="(src_cache, dst, block_table, cu_seq_lens, batch_size, seq_starts)",
         reason="Under DCP, MLA prefill reads its shard of earlier context with a CUDA operator.",
     ),
-    _host_operator_patch(
-        name="eplb-routing",
-        target="vllm.model_executor.layers.fused_moe.router.base_router:"
-        "eplb_map_to_physical_and_record",
-        replacement="hwplugin.portable.eplb:map_to_physical_and_record",
-        signature="(topk_ids, expert_load_view, logical_to_physical_map, logical_replica_count, "
-        "record_enabled, num_unpadded_tokens)",
-        reason="Off CUDA it returns its input, so tokens would not follow an expert that moved.",
-    ),
+    EPLB_ROUTING,
     SOFTMAX_ROUTING,
     SIGMOID_ROUTING,
 )

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hwplugin.portable.fixed_rows import FixedRows
 from hwplugin.portable.linear.batch import Batch
 
 NULL_PAGE = 0
@@ -41,6 +42,27 @@ class Step:
     batch: Batch
     places: Places
     is_new: Tensor  # of each request: it starts from a state of zeros
+
+
+class FixedStep:
+    """One cache group's step, at addresses that a graph can read."""
+
+    def __init__(self, most_requests: int) -> None:
+        self._first, self._later, self._block_end, self._is_new = (
+            FixedRows(most_requests) for _ in range(4)
+        )
+
+    def hold(self, step: Step, batch: Batch) -> Step:
+        """The further requests of `batch` start from zeros, and write to the null page."""
+        assert batch.short is not None
+        requests, places = len(batch.short.requests), step.places
+        first = self._first.hold(places.first, requests, NULL_PAGE)
+        later = self._later.hold(places.later, requests, NULL_PAGE)
+        block_end = places.block_end
+        if block_end is not None:
+            block_end = self._block_end.hold(block_end, requests, NULL_PAGE)
+        is_new = self._is_new.hold(step.is_new, requests, True)
+        return Step(batch, Places(first, later, places.last, block_end), is_new)
 
 
 class Bookmarks:

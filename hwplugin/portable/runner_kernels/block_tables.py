@@ -5,6 +5,7 @@ from torch import Tensor
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.worker.gpu.block_table import BlockTables
 
+from hwplugin.portable.runner_kernels import shortcuts
 from hwplugin.portable.runner_kernels.indexing import arange_like, locate_tokens, read_clamped
 
 _NULL_BLOCK = 0
@@ -59,26 +60,33 @@ class PortableBlockTables(BlockTables):
     ) -> Tensor:
         slot_mappings = self.slot_mappings if out is None else out
         slot_mappings.fill_(PAD_SLOT_ID)
-        requests, _, is_scheduled = locate_tokens(
-            query_start_loc[: len(idx_mapping) + 1], min(num_tokens_padded, len(positions))
-        )
-        states = idx_mapping[requests]
-        # A negative state is a padding request, which owns no blocks.
-        is_real = is_scheduled & (states >= 0)
-        states, positions = states.clamp(min=0), positions[: len(states)]
+        if shortcuts.is_plain_decode():
+            states, is_real = idx_mapping, None
+        else:
+            requests, _, is_scheduled = locate_tokens(
+                query_start_loc[: len(idx_mapping) + 1], min(num_tokens_padded, len(positions))
+            )
+            states = idx_mapping[requests]
+            # A negative state is a padding request, which owns no blocks.
+            is_real = is_scheduled & (states >= 0)
+            states = states.clamp(min=0)
+        positions = positions[: len(states)]
 
         for group, is_enabled in enumerate(self._slot_mapping_enabled):
             if is_enabled:
                 slot_mappings[group, : len(states)] = self._slots(group, states, positions, is_real)
         return slot_mappings[:, :num_tokens_padded]
 
-    def _slots(self, group: int, states: Tensor, positions: Tensor, is_stored: Tensor) -> Tensor:
+    def _slots(
+        self, group: int, states: Tensor, positions: Tensor, is_stored: Tensor | None
+    ) -> Tensor:
         block_size = self.block_sizes[group]
         if self._is_sharded[group]:
             # Ranks take turns at runs of `cp_interleave` tokens, and each packs its own densely.
             runs = positions // self.cp_interleave
-            is_stored = is_stored & (runs % self.cp_size == self.cp_rank)
+            is_own = runs % self.cp_size == self.cp_rank
+            is_stored = is_own if is_stored is None else is_stored & is_own
             positions = runs // self.cp_size * self.cp_interleave + positions % self.cp_interleave
         blocks = read_clamped(self.block_tables[group].gpu, states, positions // block_size)
         slots = torch.add(positions % block_size, blocks, alpha=block_size)
-        return torch.where(is_stored, slots, PAD_SLOT_ID)
+        return slots if is_stored is None else torch.where(is_stored, slots, PAD_SLOT_ID)

@@ -36,7 +36,17 @@ def locate_tokens(query_starts: Tensor, capacity: int) -> tuple[Tensor, Tensor, 
 
 def read_clamped(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """`table[rows, columns]`, with an arbitrary value where the column is out of range."""
-    return table[rows, columns.clamp(0, table.shape[1] - 1)]
+    return table[alike(rows, columns.clamp(0, table.shape[1] - 1))]
+
+
+def alike(*index: Tensor) -> tuple[Tensor, ...]:
+    """Of one shape. An NPU would broadcast an index on its slow general-purpose cores."""
+    return tuple(torch.broadcast_tensors(*index))
+
+
+def as_words(values: Tensor) -> Tensor:
+    """int64 as pairs of int32, along a new last axis. An NPU scatters int64 on those cores too."""
+    return values.unsqueeze(-1).view(torch.int32)
 
 
 def write_where(target: Tensor, index: tuple[Tensor, ...], values: Tensor, mask: Tensor) -> None:
@@ -45,8 +55,10 @@ def write_where(target: Tensor, index: tuple[Tensor, ...], values: Tensor, mask:
     Every index must be in range, but a masked one may repeat a real one. Writing the old value
     back would then race with the real write, so the difference is added instead.
     """
-    change = (values.to(target.dtype) - target[index]) * mask
-    target.index_put_(index, change, accumulate=True)
+    index, values = alike(*index), values.to(target.dtype)
+    if target.dtype == torch.int64:
+        target, values, mask = as_words(target), as_words(values.contiguous()), mask.unsqueeze(-1)
+    target.index_put_(index, (values - target[index]) * mask, accumulate=True)
 
 
 def token_set(token_ids: Tensor, mask: Tensor, vocab_size: int) -> Tensor:

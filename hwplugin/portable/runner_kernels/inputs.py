@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hwplugin.kernels.shard import Shard
+from hwplugin.portable.runner_kernels import shortcuts
 from hwplugin.portable.runner_kernels.indexing import (
     arange_like,
     locate,
@@ -55,9 +56,13 @@ def prepare_pos_seq_lens(
     num_reqs = len(idx_mapping_ptr)
     query_starts = query_start_loc_ptr[: num_reqs + 1]
     computed = num_computed_tokens_ptr[idx_mapping_ptr]
-    seq_lens_ptr[:num_reqs] = computed + query_starts.diff()
     seq_lens_ptr[num_reqs:].zero_()
+    if shortcuts.is_plain_decode():
+        torch.add(computed, 1, out=seq_lens_ptr[:num_reqs])
+        pos_ptr[:num_reqs] = computed
+        return
 
+    seq_lens_ptr[:num_reqs] = computed + query_starts.diff()
     requests, offsets, is_scheduled = locate_tokens(query_starts, len(pos_ptr))
     positions = pos_ptr[: len(offsets)]
     positions.copy_(torch.where(is_scheduled, computed[requests] + offsets, positions))
@@ -79,10 +84,14 @@ def combine_sampled_and_draft_tokens(
 ) -> None:
     states = idx_mapping_ptr
     num_reqs = len(states)
+    tokens = last_sampled_tokens_ptr.view(-1)[states]
+    if shortcuts.is_plain_decode():
+        logits_indices_ptr.copy_(query_start_loc_ptr[:num_reqs])
+        input_ids_ptr[:num_reqs] = tokens
+        return
+
     query_ends = query_start_loc_ptr[1 : num_reqs + 1]
     num_generated = seq_lens_ptr[:num_reqs] - prefill_len_ptr[states]
-    tokens = last_sampled_tokens_ptr.view(-1)[states]
-
     if NUM_NEW_SAMPLED_TOKENS == 1 and len(logits_indices_ptr) == num_reqs:
         # No drafts: each request's one logit is its last token.
         logits_indices_ptr.copy_(query_ends - 1)

@@ -1,8 +1,13 @@
 """The only code in this package that reads tensor values, and it does so only on the CPU.
 
 There a read costs nothing, and it saves work that an accelerator does blindly to avoid a sync.
-A caller gets the same final result from either branch.
+A runner may also say what it knows of a step. A caller gets the same final result from either
+branch.
 """
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -10,6 +15,26 @@ from torch import Tensor
 
 # Few enough logits that a chain of elementwise ops stays in the CPU's cache.
 _CHUNK_ELEMENTS = 400_000
+
+
+_IS_PLAIN_DECODE = ContextVar("is_plain_decode", default=False)
+
+
+@contextlib.contextmanager
+def plain_decode(holds: bool) -> Iterator[None]:
+    """Promises that every request is live, is past its prompt, and has one token with no draft.
+
+    Each also has room for the token that it is about to get.
+    """
+    token = _IS_PLAIN_DECODE.set(holds)
+    try:
+        yield
+    finally:
+        _IS_PLAIN_DECODE.reset(token)
+
+
+def is_plain_decode() -> bool:
+    return _IS_PLAIN_DECODE.get()
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -4,7 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hwplugin.portable.runner_kernels.indexing import arange_like, locate, write_where
+from hwplugin.portable.runner_kernels import shortcuts
+from hwplugin.portable.runner_kernels.indexing import (
+    alike,
+    arange_like,
+    as_words,
+    locate,
+    write_where,
+)
 
 
 def apply_write(
@@ -34,6 +41,9 @@ def get_num_sampled_and_rejected(
     prefill_len_ptr: Tensor,
 ) -> None:
     num_reqs = len(idx_mapping_ptr)
+    if shortcuts.is_plain_decode():
+        num_rejected_ptr[:num_reqs].zero_()
+        return
     is_past_prefill = seq_lens_ptr[:num_reqs] >= prefill_len_ptr[idx_mapping_ptr]
     num_sampled = num_sampled_ptr[:num_reqs].mul_(is_past_prefill)
     num_logits = cu_num_logits_ptr[: num_reqs + 1].diff()
@@ -59,6 +69,17 @@ def post_update(
     num_draft_tokens: int,
 ) -> None:
     num_reqs = len(idx_mapping_ptr)
+    if shortcuts.is_plain_decode():
+        states, ones = idx_mapping_ptr, num_sampled_ptr[:num_reqs]
+        newest = sampled_tokens_ptr[:num_reqs, 0].long()
+        as_words(last_sampled_tokens_ptr.view(-1))[states] = as_words(newest)
+        all_token_ids_ptr[states, total_len_ptr[states]] = newest.to(all_token_ids_ptr.dtype)
+        total_len_ptr.index_add_(0, states, ones)
+        num_computed_tokens_ptr.index_add_(0, states, ones)
+        if output_bin_counts_ptr is not None:
+            output_bin_counts_ptr.index_put_((states, newest), ones, accumulate=True)
+        return
+
     # Under pipeline parallelism, a request that left while its step was in flight is negative.
     is_live = idx_mapping_ptr >= 0
     states = idx_mapping_ptr.clamp(min=0)
@@ -83,7 +104,7 @@ def post_update(
     if output_bin_counts_ptr is not None:
         bins = tokens.clamp(0, output_bin_counts_ptr.shape[1] - 1)
         counts = (is_sampled & (bins == tokens)).to(output_bin_counts_ptr.dtype)
-        output_bin_counts_ptr.index_put_((rows, bins), counts, accumulate=True)
+        output_bin_counts_ptr.index_put_(alike(rows, bins), counts, accumulate=True)
 
     advance = -num_rejected_ptr[:num_reqs]
     if query_start_loc_ptr is not None:

@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.cp_utils import prepare_dcp_local_seq_lens
 from vllm.v1.worker.gpu.mm.rope import RopeState
 from vllm.v1.worker.gpu.sample.prompt_logprob import get_prompt_logprobs_token_ids
 
+from hwplugin.portable.runner_kernels import shortcuts
 from tests.ut.runner_kernels.harness import check_against_vllm, starts_of, torch_forms
 
 CPU = torch.device("cpu")
@@ -146,6 +147,37 @@ def test_post_update(max_drafts, is_last_stage):
         return step
 
     check_against_vllm(scenario, num_reqs=10)
+
+
+def test_a_step_that_is_promised_to_be_plain_decode():
+    def scenario(draws, num_reqs, classes):
+        batch = make_batch(draws, num_reqs)
+        batch.starts = starts_of(torch.ones(num_reqs, dtype=torch.int32))
+        batch.computed += batch.prefill_lens
+        states, starts, total_lens = batch.states, batch.starts, batch.computed + 1
+        last_sampled = draws.ints(200, 300, MAX_REQS, 1, dtype=torch.int64)
+        sampled = draws.ints(0, VOCAB, num_reqs, 1, dtype=torch.int64)
+        bins, no_drafts = draws.ints(0, 3, MAX_REQS, VOCAB), last_sampled[:, :0]
+        lengths = (batch.seq_lens, batch.prefill_lens)
+
+        @shortcuts.plain_decode(True)
+        def step():
+            prepare_positions(batch)
+            logits_indices = input_batch.combine_sampled_and_draft_tokens(
+                batch.input_ids, states, last_sampled, starts, *lengths, no_drafts, starts, num_reqs
+            )
+            counts = input_batch.get_num_sampled_and_rejected(
+                starts.diff(), batch.seq_lens, starts, states, batch.prefill_lens
+            )
+            written = (batch.computed, last_sampled, bins)
+            tokens = (batch.all_token_ids, total_lens)
+            input_batch.post_update(states, *written, sampled, *counts, starts, *tokens)
+            inputs = (batch.input_ids, batch.positions, batch.seq_lens, logits_indices)
+            return inputs, counts, written, tokens
+
+        return step
+
+    check_against_vllm(scenario)
 
 
 def test_a_request_at_the_length_limit_stays_inside_its_row():

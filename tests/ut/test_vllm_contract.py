@@ -39,6 +39,7 @@ MLA_LAYERS = (
     "models/deepseek_v32/attention.py",
     "models/kimi_k3/nvidia/mla.py",
 )
+_SHARED_EXPERTS = "vllm.model_executor.layers.fused_moe.runner.shared_experts:SharedExperts"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _BLOCK_TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
 _DELTA_NET = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
@@ -50,13 +51,17 @@ PRIVATE_NAMES = {
     "_compat_backend_name": "vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker",
     "_compute_num_kv_splits": "vllm.v1.attention.backends.mla.triton_mla",
     "_cudagraph_support": "vllm.v1.attention.backend:AttentionMetadataBuilder",
+    "_determine_shared_experts_order": _SHARED_EXPERTS,
+    "_disable_shared_experts_overlap": _SHARED_EXPERTS,
     "_enum": "vllm.platforms.interface:Platform",
+    "_forward_impl": "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner",
     "_init_workspace_and_model_runner": _WORKER,
     "_k_scale": "vllm.v1.attention.backend:AttentionLayer",
     "_make_model_runner": _WORKER,
     "_match_cos_sin_cache_dtype": "vllm.model_executor.layers.rotary_embedding.base",
     "_maybe_get_memory_pool_context": _WORKER,
     "_num_dirty_rows": _BLOCK_TABLES,
+    "_output": _SHARED_EXPERTS,
     "_output_projection": _DELTA_NET,
     "_prepare_weights": "vllm.model_executor.model_loader.default_loader:DefaultModelLoader",
     "_run_in_subprocess": "vllm.model_executor.models.registry",
@@ -67,20 +72,26 @@ PRIVATE_NAMES = {
     "_slot_mapping_enabled": _BLOCK_TABLES,
     "_token_lora_indices": _LORA,
     "_update_base_metadata": _LORA,
+    "_use_flashinfer_concat_mla_k": "vllm.model_executor.layers.attention.mla_attention",
     "_validate_triton": _WORKER,
     "_verify": "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler",
     "_vllm_config": "vllm.model_executor.layers.attention:MLAAttention",
+    "_warmup_block_counter": "vllm.v1.worker.gpu.warmup",
 }
 # Python's, torch's and torch_npu's, which the engine tests run.
 NOT_VLLMS = {
     "_C",
     "_asdict",
     "_exit",
+    "_get_backend",
     "_is_mkldnn_bf16_supported",
     "_is_mkldnn_fp16_supported",
     "_linear_pointwise",
     "_npu_fused_infer_attention_score_get_max_workspace",
     "_npu_fused_infer_attention_score_v2_get_max_workspace",
+    "_npu_paged_attention",
+    "_npu_paged_attention_splitfuse_v2",
+    "_npu_reshape_and_cache",
     "_reorder_linear_weight",
     "_replace",
     "_resource_tracker",
@@ -158,6 +169,8 @@ def test_overrides_take_the_parameters_of_what_they_override():
 def test_a_patch_fits_its_target_and_can_be_undone(patch):
     assert not patch.is_applied(), "importing hwplugin must patch nothing"
     replacement = pkgutil.resolve_name(patch.replacement)
+    if isinstance(replacement, staticmethod):  # as its owner hands it out
+        replacement = replacement.__func__
     if patch.target.startswith("vllm") and patch.signature not in (ABSENT, OPAQUE):
         found = signature_of(replacement)
         assert found == patch.signature or found.endswith("args, kwargs)")

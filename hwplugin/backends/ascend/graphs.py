@@ -17,7 +17,7 @@ from torch import Tensor
 from vllm.distributed.parallel_state import GraphCaptureContext
 
 from hwplugin.backends.ascend.attn.paging import StepLengths
-from hwplugin.backends.ascend.operators.ops import AttentionCall, unowned
+from hwplugin.backends.ascend.operators.ops import AttentionCall, Lengths, unowned
 
 npu = torch_npu.npu
 
@@ -31,8 +31,13 @@ class _Task:
     event: Any
 
     def issue(self) -> None:
-        rows = self.call.arguments["query"].shape[0]
-        self.call.into(self.lengths.for_decode(rows), self.workspace, self.outputs)
+        self.call.into(_padded(self.lengths, self.call), self.workspace, self.outputs)
+
+
+def _padded(lengths: StepLengths, call: AttentionCall) -> Lengths:
+    """Worked out once for all the layers of a step, which give the same sizes."""
+    rows, requests, blocks = (len(call.arguments[x]) for x in ("query", "block_table", "key"))
+    return lengths.for_graph(rows, rows // requests, blocks)
 
 
 @functools.cache
@@ -53,8 +58,7 @@ class DecodeGraph:
         # Layers run in turn, so those of one shape share a workspace.
         shape = (call.operator, call.output_shape, call.arguments["key"].shape)
         if shape not in self._workspaces:
-            rows = call.arguments["query"].shape[0]
-            self._workspaces[shape] = call.largest_workspace(lengths.for_decode(rows))
+            self._workspaces[shape] = call.largest_workspace(_padded(lengths, call))
         # The pool outlives the graphs, and reuses what they do not hold for other layers and sizes.
         outputs = call.new_outputs()
         workspace, *targets = map(unowned, (self._workspaces[shape], *outputs))
@@ -71,6 +75,11 @@ class DecodeGraph:
         self._workspaces.clear()
 
     def replay(self) -> None:
+        if self._tasks:  # sparse MLA reads its lengths from the device
+            self._update_tasks()
+        self.graph.replay()
+
+    def _update_tasks(self) -> None:
         stream = _update_stream()
         # The host runs ahead, and the last replay may still be using these tasks and events.
         stream.wait_stream(npu.current_stream())
@@ -80,7 +89,6 @@ class DecodeGraph:
                 task.issue()
                 npu.graph_task_update_end(stream)
                 task.event.record(stream)
-        self.graph.replay()
 
 
 _CAPTURING: ContextVar[DecodeGraph | None] = ContextVar("capturing", default=None)

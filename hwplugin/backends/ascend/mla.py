@@ -13,9 +13,11 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from hwplugin import envs
 from hwplugin.backends.ascend import graphs
+from hwplugin.backends.ascend.attn.chunks import context_chunk_tokens
 from hwplugin.backends.ascend.attn.paging import StepLengths, split_cache
 from hwplugin.backends.ascend.operators import contracts, ops
 from hwplugin.backends.ascend.operators.fallback import is_fused
+from hwplugin.backends.ascend.operators.latent import pack_int8
 from hwplugin.backends.ascend.patches import ASCEND_MLA, ASCEND_SPARSE_MLA
 from hwplugin.common.attn.mla import (
     DecodeQuery,
@@ -25,8 +27,11 @@ from hwplugin.common.attn.mla import (
     PluginMLAMetadataBuilder,
 )
 from hwplugin.common.attn.selection import own_mla, require
+from hwplugin.kernels.paged_attention import write_slots
 from hwplugin.portable.attn.mla_prefill import TorchMLAPrefill
+from hwplugin.portable.fixed_rows import FixedRows
 from hwplugin.topology.support import USE_CUDA
+from hwplugin.topology.usage import INT8_CACHE
 
 
 def choose_mla_backend(layer: AttentionSelectorConfig) -> str:
@@ -77,9 +82,23 @@ def pad_heads(query: torch.Tensor) -> torch.Tensor:
 
 class SplitLatentCache:
     kv_lora_rank: int
+    kv_cache_dtype: str
 
-    def _caches(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    @property
+    def has_int8_cache(self) -> bool:
+        return self.kv_cache_dtype == INT8_CACHE
+
+    def cache_parts(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The latents and the ropes, or the one int8 cache. Each is [blocks, 128, 1, width]."""
+        if self.has_int8_cache:
+            return (kv_cache.view(torch.int8).unsqueeze(2),)
         return split_cache(kv_cache, 1, self.kv_lora_rank)
+
+    def scratch_cache(self, blocks: int, like: torch.Tensor) -> torch.Tensor:
+        shape = (blocks, contracts.BLOCK_SIZE)
+        if self.has_int8_cache:
+            return like.new_zeros(*shape, contracts.INT8_CACHE_BYTES, dtype=torch.int8)
+        return like.new_zeros(*shape, contracts.LATENT_DIM + contracts.ROPE_DIM)
 
     def do_kv_cache_update(
         self,
@@ -91,12 +110,32 @@ class SplitLatentCache:
         k_scale: torch.Tensor,
         skip_scale: bool = False,
     ) -> None:
-        if kv_cache.numel():
-            caches = self._caches(kv_cache)
-            ops.write_cache(kv_c_normed[:, None], k_pe, *caches, slot_mapping.flatten())
+        if not kv_cache.numel():
+            return
+        caches, slots = self.cache_parts(kv_cache), slot_mapping.flatten()
+        if self.has_int8_cache:
+            write_slots(caches[0].flatten(0, 2), slots, pack_int8(kv_c_normed, k_pe[:, 0]))
+        else:
+            latents, ropes = caches
+            ops.write_cache(kv_c_normed[:, None], k_pe, latents, ropes, slots)
 
 
 class AscendMLAImpl(SplitLatentCache, PluginMLAImpl):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._config = get_current_vllm_config()
+
+    def reserve_workspace(self) -> None:
+        """vLLM's profile holds one chunk's expansion, and a prompt holds more at its peak."""
+        config = self._config
+        key = self.qk_head_dim
+        # The last chunk's expansion and keys are still alive, or else a float16 chunk's copies.
+        values = key + self.qk_nope_head_dim + self.v_head_dim
+        if config.model_config.dtype != torch.bfloat16:
+            values = max(values, 2 * key + 2 * self.v_head_dim)
+        shape = (context_chunk_tokens(config), self.num_heads, values)
+        torch.empty(shape, dtype=config.model_config.dtype, device=config.device_config.device)
+
     def forward_mha(
         self,
         q: torch.Tensor,
@@ -107,7 +146,7 @@ class AscendMLAImpl(SplitLatentCache, PluginMLAImpl):
         **kwargs: Any,
     ) -> None:
         """vLLM only hands the cache on to its gathers, whose portable forms take it in parts."""
-        parts = tuple(cache.squeeze(2) for cache in self._caches(kv_c_and_k_pe_cache))
+        parts = tuple(cache.squeeze(2) for cache in self.cache_parts(kv_c_and_k_pe_cache))
         super().forward_mha(q, kv_c_normed, k_pe, parts, *args, **kwargs)
 
     def forward_mqa(
@@ -121,8 +160,9 @@ class AscendMLAImpl(SplitLatentCache, PluginMLAImpl):
         heads = latent.shape[1]
         latent, rope = pad_heads(latent), pad_heads(rope)
         wants_lse = self.dcp_world_size > 1
-        caches, table = self._caches(kv_c_and_k_pe_cache), attn_metadata.decode.block_table
-        call = ops.mla_decode(latent, rope, *caches, table, self.scale, wants_lse)
+        latents, ropes = self.cache_parts(kv_c_and_k_pe_cache)
+        table = attn_metadata.decode.block_table
+        call = ops.mla_decode(latent, rope, latents, ropes, table, self.scale, wants_lse)
         output, lse = graphs.attend(call, attn_metadata.plan)
         if attn_metadata.row_lens is not None:  # a row with no key here has read one all the same
             lse = lse.masked_fill(attn_metadata.row_lens[:, None, None] == 0, -torch.inf)
@@ -130,24 +170,30 @@ class AscendMLAImpl(SplitLatentCache, PluginMLAImpl):
 
 
 class AscendMLAMetadataBuilder(PluginMLAMetadataBuilder):
-    _cudagraph_support: ClassVar[AttentionCGSupport] = (
-        AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
-    )
+    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._lengths = StepLengths()
+        requests = self.vllm_config.scheduler_config.max_num_seqs
+        self._table = FixedRows(requests * self.reorder_batch_threshold)
 
     def plan_decode(self, metadata: PluginMLAMetadata, batch: CommonAttentionMetadata) -> Any:
-        """Each query is a request of its own, as only so can it have a length of its own."""
-        queries = metadata.num_decode_tokens // metadata.num_decodes
+        requests = metadata.num_decodes
+        queries = metadata.num_decode_tokens // requests
+        lengths = batch.seq_lens_cpu_upper_bound[:requests]
+        if contracts.can_mask_mla_decode(queries, is_sharded=self.dcp_world_size > 1):
+            self._lengths.set(range(queries, requests * queries + 1, queries), lengths.tolist())
+            return self._lengths
+
+        # Each query becomes a request, as only so can it have a length of its own.
         later_tokens = torch.arange(queries - 1, -1, -1)
-        lengths = batch.seq_lens_cpu_upper_bound[: metadata.num_decodes, None] - later_tokens
+        lengths = (lengths[:, None] - later_tokens).clamp(min=0)
         keys = self.shard.keys_below(lengths.flatten()).tolist()
         self._lengths.set(range(1, len(keys) + 1), keys)
         if queries > 1:
-            table = metadata.decode.block_table
-            metadata.decode.block_table = table[:, None].repeat(1, queries, 1).flatten(0, 1)
+            table = metadata.decode.block_table[:, None].repeat(1, queries, 1).flatten(0, 1)
+            metadata.decode.block_table = self._table.hold(table)
         return self._lengths
 
 

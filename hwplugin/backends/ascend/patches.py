@@ -2,9 +2,10 @@
 
 from functools import partial
 
+from hwplugin.hardware.ascend import ATTENTION_OF_310P
 from hwplugin.hardware.records import Backend
 from hwplugin.patch.registry import Installs, Patch, Phase, Registration
-from hwplugin.patch.worker.portable import SAMPLER, SIGMOID_ROUTING, SOFTMAX_ROUTING
+from hwplugin.patch.worker.portable import EPLB_ROUTING, SAMPLER, SIGMOID_ROUTING, SOFTMAX_ROUTING
 
 _OURS = "hwplugin.backends.ascend"
 _ASCEND = frozenset({Backend.ASCEND})
@@ -84,6 +85,26 @@ PATCHES = (
         "scoring_func, routed_scaling_factor, e_score_correction_bias, is_padding)",
         reason="Off CUDA, routing by groups of experts is a dozen operators in place of one.",
     ),
+    _ascend_patch(
+        name="npu-context-chunks",
+        target="vllm.model_executor.layers.attention.mla_attention:"
+        "MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size",
+        replacement=f"{_OURS}.attn.chunks:CHUNK_METHOD",
+        signature="(vllm_config)",
+        reason="With many heads, vLLM's chunks of earlier context would run an NPU out of memory.",
+        removable_when="the layer's profile asks its own builder, which could override this.",
+    ),
+    _ascend_patch(
+        name="npu-shared-experts",
+        target="vllm.model_executor.layers.fused_moe.runner.moe_runner:SharedExperts",
+        replacement=f"{_OURS}.fused.moe_runner:AscendSharedExperts",
+        signature="(layer, moe_config, enable_dbo, mk_can_overlap_shared_experts)",
+        reason="vLLM gives them a second stream only on CUDA.",
+        removable_when="it asks the platform for that stream.",
+    ),
+    EPLB_ROUTING.for_backends(
+        _ASCEND, "npu-eplb-routing", f"{_OURS}.fused.eplb:map_to_physical_and_record"
+    ),
     SAMPLER.for_backends(_ASCEND, "npu-sampler", f"{_OURS}.fused.sampler:AscendSampler"),
     SOFTMAX_ROUTING.for_backends(
         _ASCEND, "npu-softmax-routing", f"{_OURS}.fused.gating:topk_softmax"
@@ -108,14 +129,17 @@ def _ours(name: str, path: str) -> Registration:
 
 
 ASCEND_ATTENTION = _ours("HWPLUGIN_ASCEND_ATTN", "attn.gqa.AscendAttentionBackend")
+ATTENTION_ON_310P = _ours(ATTENTION_OF_310P, "atlas_310p.attention.Atlas310PAttentionBackend")
 ASCEND_MLA = _ours("HWPLUGIN_ASCEND_MLA", "mla.AscendMLABackend")
 ASCEND_SPARSE_MLA = _ours("HWPLUGIN_ASCEND_SPARSE_MLA", "attn.sparse_mla.AscendSparseMLABackend")
 
 INSTALLS = Installs(
     patches=PATCHES,
-    attention_backends=(ASCEND_ATTENTION, ASCEND_MLA, ASCEND_SPARSE_MLA),
+    attention_backends=(ASCEND_ATTENTION, ATTENTION_ON_310P, ASCEND_MLA, ASCEND_SPARSE_MLA),
     layers=(
         _ours("UnquantizedFusedMoEMethod", "fused.moe.AscendMoEMethod"),
+        _ours("MoERunner", "fused.moe_runner.AscendMoERunner"),
+        _ours("MultiHeadLatentAttentionWrapper", "attn.layer.AscendMLALayer"),
         _ours("MMEncoderAttention", "attn.vision.AscendVisionAttention"),
         _ours("SiluAndMul", "fused.layers.AscendSiluAndMul"),
         _ours("RotaryEmbedding", "fused.layers.AscendRotary"),

@@ -7,11 +7,15 @@ import torch_npu
 from vllm.logger import init_logger
 
 from hwplugin import envs
+from hwplugin.backends.ascend import allocator
+from hwplugin.backends.ascend.chip import chip_in_use
 from hwplugin.backends.ascend.operators import contracts
 from hwplugin.errors import UnsupportedError
 from hwplugin.hardware.ascend import RECORD
 from hwplugin.portable.platform import PortablePlatform
+from hwplugin.topology import support
 from hwplugin.topology.support import USE_CUDA
+from hwplugin.topology.usage import asks_for_graphs
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -40,7 +44,9 @@ class AscendPlatform(PortablePlatform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        return list(contracts.HALF_TYPES)
+        chip = chip_in_use()
+        needs = {torch.bfloat16: support.BFLOAT16, torch.float16: support.FLOAT16}
+        return [dtype for dtype, feature in needs.items() if not feature.is_refused_by(chip)]
 
     @classmethod
     def import_ir_kernels(cls) -> None:
@@ -97,16 +103,18 @@ class AscendPlatform(PortablePlatform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "hwplugin.backends.ascend.communicator.AscendCommunicator"
+        usual = "hwplugin.backends.ascend.communicator.AscendCommunicator"
+        return chip_in_use().communicator or usual
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CUDAGraphMode
 
+        is_declined = vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE
         super().apply_config_platform_defaults(vllm_config)
         # A pooling model has no decode steps to capture.
         is_pooling = getattr(vllm_config.model_config, "runner_type", None) == "pooling"
-        if envs.ASCEND_GRAPHS.get() and not is_pooling:
+        if asks_for_graphs(envs.ASCEND_GRAPHS) and not (is_declined or is_pooling):
             vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         cache = vllm_config.cache_config
         if not cache.user_specified_block_size and cache.block_size % contracts.BLOCK_SIZE:
@@ -121,6 +129,7 @@ class AscendPlatform(PortablePlatform):
         from hwplugin.common.attn.selection import has_our_indexer
 
         super().check_and_update_config(vllm_config)
+        allocator.prefer_expandable_segments()
         # Layers of different cache groups share memory, which takes a layout by page. Only a
         # model with linear layers cannot do without them.
         if not vllm_config.model_config or not vllm_config.model_config.is_hybrid:
@@ -143,12 +152,14 @@ class AscendPlatform(PortablePlatform):
     @classmethod
     def choose_cached_attention(cls, layer: "AttentionSelectorConfig") -> str:
         from hwplugin.backends.ascend.mla import choose_mla_backend
-        from hwplugin.backends.ascend.patches import ASCEND_ATTENTION
+        from hwplugin.backends.ascend.patches import ASCEND_ATTENTION, INSTALLS
         from hwplugin.common.attn.selection import require
 
         if layer.use_mla:
             return choose_mla_backend(layer)
-        return require(ASCEND_ATTENTION, layer, "this is an NPU", USE_CUDA)
+        name = chip_in_use().attention or ASCEND_ATTENTION.name
+        [attention] = (one for one in INSTALLS.attention_backends if one.name == name)
+        return require(attention, layer, "this is an NPU", USE_CUDA)
 
     @classmethod
     def get_integer_method(

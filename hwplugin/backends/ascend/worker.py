@@ -1,16 +1,26 @@
 """The worker of the Ascend backend. Memory profiling, warm-up and capture are vLLM's own."""
 
+from functools import partial
+
 import torch
 import torch_npu
+from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker.utils import request_memory
+from vllm.v1.worker.worker_base import CompilationTimes
 
 from hwplugin import envs, moved
-from hwplugin.backends.ascend import affinity
+from hwplugin.backends.ascend import affinity, allocator
+from hwplugin.backends.ascend.chip import chip_in_use
+from hwplugin.backends.ascend.fused import dispatcher
 from hwplugin.backends.ascend.model_runner import NPUModelRunner
+from hwplugin.backends.ascend.speedups import replay, trial
+from hwplugin.common.checks.usage import refuse_unsupported_config
+from hwplugin.common.ranks import agreement
 from hwplugin.errors import BadInputError
 from hwplugin.hardware.ascend import RECORD
 from hwplugin.hardware.records import Chip
@@ -24,6 +34,7 @@ __getattr__ = moved.old_names(__name__)
 class AscendWorker(PortableWorker):
     local_rank: int
     chip: Chip
+    available_kv_cache_memory_bytes: int
 
     def init_device(self) -> None:
         # Unlike on CUDA, a data-parallel engine is assigned only its own share of the devices.
@@ -31,8 +42,13 @@ class AscendWorker(PortableWorker):
             set_assigned_physical_gpu_ids(assigned)
         else:
             self.local_rank = self.parallel_config.get_local_gpu_index(self.local_rank)
+        allocator.prefer_expandable_segments()  # a worker under Ray inherits no environment
         device = _claim_device(self.local_rank)
-        self.chip = _chip_of(device)
+        self.chip = chip_in_use()
+        # Without npu-smi, the front end has had to guess the chip.
+        refuse_unsupported_config(self.vllm_config, RECORD.name, self.chip)
+        if buffer := dispatcher.buffer_for(self.vllm_config):
+            envs.HCCL_BUFFSIZE.set(str(buffer.mib))
         if envs.ASCEND_BIND_CPUS.get():
             affinity.bind_to_npu(current_platform.device_id_to_physical_device_id(self.local_rank))
         self.local_rank = device.index  # off CUDA, vLLM's groups take it for the device's index
@@ -46,6 +62,10 @@ class AscendWorker(PortableWorker):
 
     def determine_available_memory(self) -> int:
         available = super().determine_available_memory()
+        if not self.cache_config.kv_cache_memory_bytes:  # vLLM does this for CUDA alone
+            self.cudagraph_memory_estimate = self.model_runner.profile_cudagraph_memory()
+            self.available_kv_cache_memory_bytes -= self.cudagraph_memory_estimate
+            available -= self.cudagraph_memory_estimate
         elements = self.chip.limits.most_cache_elements
         if elements is None:
             return available
@@ -58,8 +78,20 @@ class AscendWorker(PortableWorker):
             )
         return min(available, most)
 
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        runner = self.model_runner
+        with runner.eagerly():  # so that the first replay is that of the check
+            times = super().compile_or_warm_up_model()
+        if any(agreement.gather(bool(runner.cudagraph_manager.graphs), get_world_group())):
+            what = "graphs with a second stream" if envs.ASCEND_SHARED_STREAM.get() else "graphs"
+            if not trial.passes(envs.ASCEND_GRAPHS, what, partial(replay.gap_to_eager, self)):
+                runner.drop_graphs()
+        return times
+
     def _make_model_runner(self) -> NPUModelRunner:
-        return NPUModelRunner(self.vllm_config, self.device)
+        path = self.chip.model_runner
+        runner_class = resolve_obj_by_qualname(path) if path else NPUModelRunner
+        return runner_class(self.vllm_config, self.device)
 
 
 def _claim_device(local_rank: int) -> torch.device:
@@ -75,12 +107,5 @@ def _claim_device(local_rank: int) -> torch.device:
         )
     device = torch.device("npu", index)
     torch_npu.npu.set_device(device)
+    torch_npu.npu.set_compile_mode(jit_compile=False)  # a 310P would compile for each new shape
     return device
-
-
-def _chip_of(device: torch.device) -> Chip:
-    soc = torch_npu.npu.get_soc_version()
-    for chip in RECORD.chips:
-        if soc in chip.soc_versions:
-            return chip
-    raise RECORD.refusal_of_chip(f"{torch_npu.npu.get_device_name(device.index)} (SoC {soc})")

@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
+from hwplugin import envs
 from hwplugin.backends.ascend import graphs
 from hwplugin.backends.ascend.attn import paging
 from hwplugin.backends.ascend.attn.paging import StepLengths
@@ -25,6 +26,7 @@ from hwplugin.portable.attn.gqa import (
     TorchAttentionMetadata,
     TorchAttentionMetadataBuilder,
 )
+from hwplugin.portable.fixed_rows import FixedRows
 
 
 @dataclass
@@ -40,12 +42,18 @@ class AscendAttentionImpl(TorchAttentionImpl):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        shape = (self.num_heads, self.num_kv_heads, self.head_size)
-        objection = contracts.against_gqa(*shape, self.window, self.soft_cap)
-        if self.sinks is not None:
-            objection = objection or "it has sinks"
-        self.needs_tiles = not is_fused("an attention layer", objection)
+        self.needs_tiles = not is_fused("an attention layer", self.objection())
+        self.has_other_heads = not self.needs_tiles and self.head_size != contracts.GQA_HEAD_DIM
         self._shares_pages = get_current_vllm_config().model_config.is_hybrid
+
+    def objection(self) -> str | None:
+        """Why the fused operator cannot serve this layer, if it cannot."""
+        if self.sinks is not None:
+            return "it has sinks"
+        if self.head_size != contracts.GQA_HEAD_DIM and not envs.ASCEND_OTHER_HEADS.get():
+            return f"its head size is {self.head_size}"
+        shape = (self.num_heads, self.num_kv_heads, self.head_size)
+        return contracts.against_gqa(*shape, self.window, self.soft_cap)
 
     def do_kv_cache_update(
         self,
@@ -80,13 +88,14 @@ class AscendAttentionMetadataBuilder(TorchAttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._lengths = StepLengths()
+        self._table = FixedRows(self.vllm_config.scheduler_config.max_num_seqs)
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> Any:
         layers = vllm_config.compilation_config.static_forward_context.values()
         if any(getattr(getattr(layer, "impl", None), "needs_tiles", False) for layer in layers):
             return AttentionCGSupport.NEVER
-        return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        return AttentionCGSupport.UNIFORM_BATCH
 
     def build(
         self,
@@ -100,7 +109,7 @@ class AscendAttentionMetadataBuilder(TorchAttentionMetadataBuilder):
         )
         table = batch.block_table_tensor
         if self.vllm_config.model_config.is_hybrid:
-            table = paging.interleaved_table(table, self.kv_cache_spec.block_size)
+            table = self._table.hold(paging.interleaved_table(table, self.kv_cache_spec.block_size))
         return AscendAttentionMetadata(
             super().build(common_prefix_len, batch, fast_build).tiles_by_window,
             batch.num_actual_tokens,

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hwplugin.backends.ascend.operators.contracts import BLOCK_SIZE
+from hwplugin.backends.ascend.operators import contracts
+from hwplugin.backends.ascend.operators.contracts import BLOCK_SIZE, blocks_read
 from hwplugin.backends.ascend.operators.ops import Lengths
 
 
@@ -52,12 +53,33 @@ class StepLengths:
 
     def __init__(self) -> None:
         self.current = Lengths((), ())
+        self._for_graphs: dict[tuple[int, int, int], Lengths] = {}
 
     def set(self, query_ends: Sequence[int], keys: Sequence[int]) -> None:
         # An empty shard or a padding request reads one key, and its result is dropped.
         self.current = Lengths(query_ends, [max(1, count) for count in keys])
+        self._for_graphs.clear()
 
-    def for_decode(self, rows: int) -> Lengths:
-        """Every row needs a request, so a graph's padding rows get one each."""
-        keys = self.current.keys[:rows]
-        return Lengths(range(1, rows + 1), [*keys, *[1] * (rows - len(keys))])
+    def for_graph(self, rows: int, queries: int, blocks: int) -> Lengths:
+        sizes = (rows, queries, blocks)
+        if sizes not in self._for_graphs:
+            self._for_graphs[sizes] = _cut_to_one_call(self.for_decode(rows, queries), blocks)
+        return self._for_graphs[sizes]
+
+    def for_decode(self, rows: int, queries: int = 1) -> Lengths:
+        """Every `queries` rows need a request, so a graph's padding gets some too."""
+        requests = rows // queries
+        keys = [max(queries, count) for count in self.current.keys[:requests]]
+        keys += [queries] * (requests - len(keys))
+        return Lengths(range(queries, rows + 1, queries), keys)
+
+
+def _cut_to_one_call(lengths: Lengths, blocks: int) -> Lengths:
+    """For a graph, whose attention cannot be several calls.
+
+    The target model runs such a step eagerly, so only drafts lose keys here, and get worse.
+    """
+    most = contracts.MAX_DECODE_KEYS if lengths.needs_pieces() else max(lengths.keys)
+    if sum(map(blocks_read, lengths.keys)) > blocks:
+        most = min(most, blocks // len(lengths.keys) * BLOCK_SIZE)
+    return Lengths(lengths.query_ends, [min(most, count) for count in lengths.keys])

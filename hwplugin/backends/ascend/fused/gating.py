@@ -6,6 +6,7 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import (
     grouped_topk as plain_grouped_topk,
 )
 
+from hwplugin.backends.ascend.chip import lack_of
 from hwplugin.backends.ascend.operators import contracts, ops
 from hwplugin.backends.ascend.operators.fallback import is_fused
 from hwplugin.portable import moe
@@ -20,17 +21,20 @@ def _choose(
     is_padding: Tensor | None,
     groups: int = 1,
     top_groups: int = 1,
+    factor: float = 1.0,
 ) -> tuple[Tensor, Tensor] | None:
-    objection = contracts.against_gating(
+    objection = lack_of("npu_moe_gating_top_k") or contracts.against_gating(
         logits.shape[1], groups, scoring, bias is not None, renormalize
     )
     if not is_fused("a layer's choice of experts", objection):
         return None
+    is_sigmoid = scoring == "sigmoid"
     weights, experts = ops.choose_experts(
-        logits, bias, top_k, groups, top_groups, sigmoid=scoring == "sigmoid"
+        logits, bias, top_k, groups, top_groups, is_sigmoid, factor
     )
-    if renormalize and scoring != "sigmoid":
+    if renormalize and not is_sigmoid:
         weights = weights / weights.sum(1, keepdim=True)
+        weights = weights if factor == 1 else weights * factor
     if is_padding is not None:
         experts = torch.where(is_padding[:, None], moe.NO_EXPERT, experts)
     return weights, experts
@@ -66,12 +70,12 @@ def grouped_topk(
     is_padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     bias, groups = e_score_correction_bias, (num_expert_group, topk_group)
-    chosen = _choose(gating_output, topk, renormalize, scoring_func, bias, is_padding, *groups)
-    if chosen is None:
-        rest = (scoring_func, routed_scaling_factor, bias, is_padding)
-        return plain_grouped_topk(hidden_states, gating_output, topk, renormalize, *groups, *rest)
-    weights, experts = chosen
-    return weights if routed_scaling_factor == 1 else weights * routed_scaling_factor, experts
+    scoring, factor = scoring_func, routed_scaling_factor
+    chosen = _choose(gating_output, topk, renormalize, scoring, bias, is_padding, *groups, factor)
+    rest = (scoring, factor, bias, is_padding)
+    return chosen or plain_grouped_topk(
+        hidden_states, gating_output, topk, renormalize, *groups, *rest
+    )
 
 
 def topk_softmax(

@@ -28,16 +28,22 @@ from vllm.model_executor.parameter import (
 )
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
+from hwplugin.backends.ascend.chip import lack_of
 from hwplugin.backends.ascend.fused.moe import FusedExperts
+from hwplugin.backends.ascend.fused.w8a8 import int8_product, lay_out_int8
 from hwplugin.backends.ascend.operators import contracts, ops
 from hwplugin.backends.ascend.operators.fallback import is_fused
 from hwplugin.errors import UnsupportedError
+from hwplugin.hardware.records import WEIGHT_ONLY_MATMUL
 from hwplugin.portable.quantised.integers import Form, Holding
 
 PROJECTIONS = ("w13", "w2")
 
 
 def method_for(layer: LinearBase | RoutedExperts, stored: Holding) -> QuantizeMethodBase | None:
+    lack = None if stored.form is Form.W8A8 else lack_of(WEIGHT_ONLY_MATMUL)
+    if not is_fused("a quantised layer, widened,", lack):
+        return None
     if isinstance(layer, RoutedExperts):
         moe = layer.moe_config
         holding = _regrouped(stored, moe.hidden_dim, moe.intermediate_size_per_partition)
@@ -110,17 +116,15 @@ class IntegerLinear(LinearMethodBase):
     def process_weights_after_loading(self, layer: LinearBase) -> None:
         _lay_out_scales(layer, "", self.holding)
         if self.holding.form is Form.W8A8:
-            replace_parameter(layer, "weight", layer.weight.data.T.contiguous())
+            lay_out_int8(layer, layer.weight.data, layer.weight_scale.data)
         elif self.holding.form is Form.W4A16:
             replace_parameter(layer, "weight", ops.int4_words(layer.weight.data))
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        rows, weight, scale = x.flatten(0, -2), layer.weight, layer.weight_scale
         if self.holding.form is Form.W8A8:
-            rows = ops.int8_linear(rows, weight, scale)
-        else:
-            offset = layer.weight_offset if self.holding.has_offsets else None
-            rows = ops.weight_only_linear(rows, weight, scale, offset)
+            return int8_product(layer, x, bias)
+        offset = layer.weight_offset if self.holding.has_offsets else None
+        rows = ops.weight_only_linear(x.flatten(0, -2), layer.weight, layer.weight_scale, offset)
         output = rows.unflatten(0, x.shape[:-1])
         return output if bias is None else output + bias
 
@@ -191,9 +195,4 @@ class _IntegerExpertWeights(FusedMoEMethodBase):
 
 
 class IntegerExperts(FusedExperts, _IntegerExpertWeights):
-    def _project(self, layer: RoutedExperts, name: str, rows: Tensor, counts: Tensor) -> Tensor:
-        if self.holding.form is Form.W8A8:
-            return super()._project(layer, name, rows, counts)
-        parts = (getattr(layer, f"{name}_weight{part}") for part in ("", "_scale", "_offset"))
-        weight, scale, offset = parts
-        return ops.weight_only_grouped_linear(rows, weight, scale, offset, counts)
+    pass

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.rotary_embedding import (
     YaRNScalingRotaryEmbedding,
 )
 
-from hwplugin.backends.ascend.operators import contracts, ops
+from hwplugin.backends.ascend.operators import contracts, int8, ops
 from hwplugin.backends.ascend.operators.fallback import is_fused
 
 PROVIDER = "hwplugin_ascend"
@@ -65,7 +65,11 @@ def register_norms() -> None:
 
 
 class AscendSiluAndMul(SiluAndMul):
-    def forward_oot(self, x: Tensor) -> Tensor:
+    quantises = False  # for an int8 projection that comes next
+
+    def forward_oot(self, x: Tensor) -> Tensor | int8.Quantised:
+        if self.quantises and x.ndim == 2 and x.numel():
+            return int8.swiglu(x)
         return ops.swiglu(x) if x.numel() else self.forward_native(x)
 
 

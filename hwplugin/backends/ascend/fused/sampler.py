@@ -1,5 +1,6 @@
 """Sampling on an NPU, where the shifts of vLLM's seeded noise run on the slow AI CPU."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,11 +32,18 @@ def hashes_like_the_cpu(device: torch.device) -> bool:
     )
 
 
+def draw_on_device(logits: Tensor) -> Tensor:
+    """Tensor-parallel ranks draw alike: they share a seed, and make the same calls."""
+    noise = torch.empty_like(logits, dtype=torch.float32).exponential_()
+    return (logits - noise.clamp_(min=torch.finfo(noise.dtype).tiny).log_()).argmax(1)
+
+
 class AscendSampler(PortableSampler):
     """A batch in which no request gave a seed takes its noise from the device's generator."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.draw_unseeded: Callable[[Tensor], Tensor] = draw_on_device
         self._hash_device = self.sampling_states.seeds.gpu.device
         if not hashes_like_the_cpu(self._hash_device):
             logger.warning(
@@ -49,9 +57,9 @@ class AscendSampler(PortableSampler):
         if states.any_explicit_seed(requests):
             seeds = states.seeds.gpu[rows].to(self._hash_device)
             noise = seeded_noise(seeds, positions[: len(rows)].to(seeds.device), logits.shape[1])
+            drawn = (logits + noise.to(logits.device)).argmax(1)
         else:
-            # Tensor-parallel ranks draw alike: they share a seed, and make the same calls.
-            noise = torch.empty_like(logits, dtype=torch.float32).exponential_()
-            noise = noise.clamp_(min=torch.finfo(noise.dtype).tiny).log_().neg_()
-        is_random = (states.temperature.gpu[rows] != 0)[:, None]
-        return torch.where(is_random, logits + noise.to(logits.device), logits).argmax(1)
+            drawn = self.draw_unseeded(logits)
+        if not states.any_greedy(requests):
+            return drawn
+        return torch.where(states.temperature.gpu[rows] != 0, drawn, logits.argmax(1))

@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
-from torch.nn import functional
+from torch import Tensor
+from torch.nn import Module, functional
 from vllm.model_executor.kernels.linear import Int8ScaledMMLinearKernel
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_int8 import (  # noqa: E501
     CompressedTensorsW8A8Int8MoEMethod,
 )
@@ -13,9 +15,31 @@ from vllm.model_executor.layers.quantization.utils.w8a8_utils import convert_to_
 from vllm.model_executor.utils import replace_parameter
 
 from hwplugin.backends.ascend.fused.moe import FusedExperts
-from hwplugin.backends.ascend.operators import contracts, ops
+from hwplugin.backends.ascend.operators import contracts, int8, ops
 from hwplugin.backends.ascend.operators.fallback import is_fused
+from hwplugin.backends.ascend.operators.int8 import Quantised
 from hwplugin.errors import UnsupportedError
+
+
+def lay_out_int8(layer: Module, weight: Tensor, scale: Tensor) -> None:
+    """From [out, in], as checkpoints have it."""
+    replace_parameter(layer, "weight", weight.T.contiguous())
+    replace_parameter(layer, "weight_scale", scale.flatten())
+    vars(layer)["has_int8_product"] = True
+
+
+def has_int8_product(layer: Module) -> bool:
+    """Whether it has been through `lay_out_int8`."""
+    return vars(layer).get("has_int8_product", False)
+
+
+def int8_product(layer: LinearBase, x: Tensor | Quantised, bias: Tensor | None) -> Tensor:
+    if isinstance(x, Quantised):
+        output = int8.linear(x, layer.weight, layer.weight_scale, layer.params_dtype)
+    else:
+        output = ops.int8_linear(x.flatten(0, -2), layer.weight, layer.weight_scale)
+        output = output.unflatten(0, x.shape[:-1])
+    return output if bias is None else output + bias
 
 
 class AscendInt8Linear(Int8ScaledMMLinearKernel):
@@ -38,17 +62,14 @@ class AscendInt8Linear(Int8ScaledMMLinearKernel):
         if not is_fused("an int8 layer, widened,", objection):
             replace_parameter(layer, "weight", (weight * scale).to(layer.params_dtype))
             return
-        replace_parameter(layer, "weight", weight.T.contiguous())
-        replace_parameter(layer, "weight_scale", scale.flatten())
+        lay_out_int8(layer, weight, scale)
 
     def apply_weights(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         if layer.weight.is_floating_point():
             return functional.linear(x, layer.weight, bias)
-        rows = ops.int8_linear(x.flatten(0, -2), layer.weight, layer.weight_scale)
-        output = rows.unflatten(0, x.shape[:-1])
-        return output if bias is None else output + bias
+        return int8_product(layer, x, bias)
 
 
 class AscendInt8MoEMethod(FusedExperts, CompressedTensorsW8A8Int8MoEMethod):

@@ -3,7 +3,11 @@
 The rules are from op-plugin's docs/zh/custom_APIs. torch_npu checks few of them itself.
 """
 
+from typing import TypeVar
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from hwplugin.hardware import ascend
 from hwplugin.topology.models.converted import GROUP_UNIT
@@ -14,6 +18,14 @@ CACHE_TYPES = ("auto", "float16", "bfloat16")
 
 LATENT_DIM, ROPE_DIM, PREFILL_HEAD_DIM = 512, 64, 128
 GQA_HEAD_DIM = 128
+# CANN takes more than the page says. A start-up check tries these.
+OTHER_GQA_HEAD_DIMS = (64, 256)
+MAX_DECODE_KEYS = ascend.MAX_CONTEXT
+MAX_MASKED_MLA_QUERIES = 16
+INT8_TILE, INT8_CACHE_BYTES = 128, 656
+MAX_FUSED_SWIGLU_OUTPUTS = 10_240
+PROLOG_RANKS, PROLOG_HEAD_DIMS = (1536, 2048), (128, 192)
+PROLOG_HEADS = tuple(2**power for power in range(8))
 MAX_QUERIES_PER_KV_HEAD = 64
 MAX_ROW_ELEMENTS = 65_535
 MAX_ROTARY_DIM, MAX_ROTARY_HEADS = 894, 999
@@ -23,8 +35,10 @@ INT4_PER_WORD = 8
 MAX_INDEX_HEADS, INDEX_DIM = 64, 128
 TOP_KS = (*range(1, 2049), *range(3072, 8193, 1024))
 
+Counts = TypeVar("Counts", int, NDArray[np.int32])
 
-def blocks_read(keys: int) -> int:
+
+def blocks_read(keys: Counts) -> Counts:
     """Their sum over a call must not exceed the cache's blocks, though requests may share them."""
     return -(-keys // BLOCK_SIZE)
 
@@ -32,8 +46,8 @@ def blocks_read(keys: int) -> int:
 def against_gqa(
     heads: int, kv_heads: int, dim: int, window: int | None, soft_cap: float | None
 ) -> str | None:
-    if dim != GQA_HEAD_DIM:
-        return f"its head size is {dim}, not {GQA_HEAD_DIM}"
+    if dim not in (GQA_HEAD_DIM, *OTHER_GQA_HEAD_DIMS):
+        return f"its head size is {dim}"
     if heads // kv_heads > MAX_QUERIES_PER_KV_HEAD or kv_heads * dim > MAX_ROW_ELEMENTS:
         return f"it has {heads} query heads for {kv_heads} key heads"
     if window is not None:
@@ -53,6 +67,23 @@ def against_vision(dim: int, sequences: int, dtype: torch.dtype) -> str | None:
 def against_mla_decode(head_size: int) -> str | None:
     if head_size != LATENT_DIM + ROPE_DIM:
         return f"it caches {head_size} values a token, not {LATENT_DIM} + {ROPE_DIM}"
+    return None
+
+
+def can_mask_mla_decode(queries: int, is_sharded: bool) -> bool:
+    """The mask takes a request's queries to be its last keys, which those of a shard are not."""
+    return queries <= MAX_MASKED_MLA_QUERIES and not is_sharded
+
+
+def against_prolog(
+    hidden: int, rank: int | None, heads: int, head_dim: int, dtype: torch.dtype
+) -> str | None:
+    if dtype != torch.bfloat16:
+        return "it is not in bfloat16"
+    if hidden not in ascend.PROLOG_HIDDEN_SIZES or rank not in PROLOG_RANKS:
+        return f"its hidden size is {hidden} and its q_lora_rank {rank}"
+    if heads not in PROLOG_HEADS or head_dim not in PROLOG_HEAD_DIMS:
+        return f"a rank has {heads} heads of {head_dim}"
     return None
 
 

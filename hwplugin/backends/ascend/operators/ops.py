@@ -1,6 +1,7 @@
-"""Every call of a torch_npu operator. `contracts` says which shapes may come here."""
+"""The torch_npu operators of the simpler paths. `contracts` says which shapes may come here."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +10,11 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from hwplugin.backends.ascend.chip import chip_in_use
+from hwplugin.backends.ascend.operators import contracts, int8
 from hwplugin.backends.ascend.operators.contracts import BLOCK_SIZE, blocks_read
+from hwplugin.backends.ascend.operators.int8 import Quantised
+from hwplugin.kernels.paged_attention import merge_by_lse
 
 # One mask of this size stands for a causal mask of any length.
 _MASK_SIZE = 2048
@@ -19,6 +24,9 @@ _ABSORBED_MLA = 2
 _SOFTMAX, _SIGMOID = 0, 1
 _GROUP_BY_BEST, _GROUP_BY_BEST_TWO = 0, 1
 _RUNNING_TOTALS, _COUNTS = 0, 1
+_UNQUANTISED, _INT8_BY_TOKEN = -1, 1
+_INT8_BY_TILE = 2
+_LSE_FLAGS = frozenset({"softmax_lse_flag", "return_softmax_lse"})
 _ONE_OUTPUT, _GROUPS_OF_ROWS = 2, 0
 
 
@@ -28,6 +36,12 @@ class Lengths:
 
     query_ends: Sequence[int]  # running totals
     keys: Sequence[int]  # for each request if the keys are paged, or else running totals
+
+    def needs_pieces(self) -> bool:
+        """Only a call in which no request has several queries is limited in its keys."""
+        if max(self.keys) <= contracts.MAX_DECODE_KEYS:
+            return False
+        return all(end - start == 1 for start, end in itertools.pairwise([0, *self.query_ends]))
 
 
 @dataclass(frozen=True)
@@ -45,11 +59,34 @@ class AttentionCall:
         if "block_table" not in self.arguments:
             return self.operator(**self._with(lengths))
         spans = list(_spans_within(lengths.keys, blocks=self.arguments["key"].shape[0]))
-        if len(spans) == 1:
-            return self.operator(**self._with(lengths))
-        outputs, lses = zip(*(self._for_requests(lengths, *span) for span in spans), strict=True)
-        token_axis = 1 if self.arguments["input_layout"] == "TND_NTD" else 0
-        return torch.cat(outputs, token_axis), torch.cat(lses)
+        if len(spans) > 1:
+            parts = (self._for_requests(lengths, *span) for span in spans)
+            outputs, lses = zip(*parts, strict=True)
+            return torch.cat(outputs, self._token_axis), torch.cat(lses)
+        if lengths.needs_pieces():
+            return self._in_pieces(lengths)
+        return self.operator(**self._with(lengths))
+
+    @property
+    def _token_axis(self) -> int:
+        return 1 if self.arguments["input_layout"] == "TND_NTD" else 0
+
+    def _in_pieces(self, lengths: Lengths) -> tuple[Tensor, Tensor]:
+        """Attends to as many keys at a time as a decode call takes, and merges by the LSE."""
+        size, table = contracts.MAX_DECODE_KEYS, self.arguments["block_table"]
+        with_lse = self.arguments | dict.fromkeys(_LSE_FLAGS & self.arguments.keys(), True)
+        outputs, lses = [], []
+        for first in range(0, max(lengths.keys), size):
+            blocks = table[:, first // BLOCK_SIZE : (first + size) // BLOCK_SIZE].contiguous()
+            keys = [min(size, max(1, count - first)) for count in lengths.keys]
+            piece = replace(self, arguments=with_lse | {"block_table": blocks})
+            output, lse = piece(Lengths(lengths.query_ends, keys))
+            has_ended = torch.tensor([count <= first for count in lengths.keys], pin_memory=True)
+            has_ended = has_ended.to(lse.device, non_blocking=True)
+            outputs.append(output.movedim(self._token_axis, 0))
+            lses.append(lse[..., 0].T.masked_fill(has_ended, -torch.inf))
+        merged, lse = merge_by_lse(outputs, lses)
+        return merged.to(output.dtype).movedim(0, self._token_axis), lse.T[..., None]
 
     def _for_requests(self, lengths: Lengths, first: int, end: int) -> tuple[Tensor, Tensor]:
         start, *ends = [0, *lengths.query_ends][first : end + 1]
@@ -186,8 +223,12 @@ def mla_decode(
     scale: float,
     wants_lse: bool,
 ) -> AttentionCall:
-    """One query a request, with heads that number a power of two. The output is head-major."""
+    """With heads that number a power of two. The output is head-major.
+
+    If there are more queries than requests, each request's are its last keys.
+    """
     tokens, heads, dim = query.shape
+    is_masked = tokens > len(block_table)
     latents, ropes = (cache.view(-1, 1, BLOCK_SIZE, cache.shape[-1]) for cache in (latents, ropes))
     arguments = {
         "query": query.contiguous(),
@@ -201,7 +242,8 @@ def mla_decode(
         "num_key_value_heads": 1,
         "softmax_scale": scale,
         "input_layout": "TND_NTD",
-        "sparse_mode": _UNMASKED,
+        "sparse_mode": _CAUSAL_FROM_THE_END if is_masked else _UNMASKED,
+        "atten_mask": causal_mask(query.device) if is_masked else None,
         "return_softmax_lse": wants_lse,
     }
     return AttentionCall(
@@ -268,6 +310,28 @@ def sparse_mla(
     )[0]
 
 
+def sparse_mla_int8(
+    query: Tensor, cache: Tensor, chosen: Tensor, requests: PagedRequests, scale: float
+) -> Tensor:
+    """The query is [tokens, heads, 576], and the cache [blocks, 128, 1, 656]."""
+    return torch_npu.npu_kv_quant_sparse_flash_attention(
+        query,
+        cache,
+        cache,
+        chosen[:, None],
+        scale,
+        _INT8_BY_TILE,
+        _INT8_BY_TILE,
+        block_table=requests.block_table,
+        actual_seq_lengths_query=requests.query_ends,
+        actual_seq_lengths_kv=requests.keys,
+        layout_query="TND",
+        layout_kv="PA_BSND",
+        sparse_mode=_CAUSAL_FROM_THE_END,
+        attention_mode=_ABSORBED_MLA,
+    )
+
+
 def write_cache(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     """[tokens, heads, dim] into [blocks, 128, heads, dim]. The kernel skips a slot of -1."""
     key, value = (rows[: slots.shape[0]].contiguous() for rows in (key, value))
@@ -299,7 +363,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, in_halves: bool) -> Tensor:
 
 
 def choose_experts(
-    logits: Tensor, bias: Tensor | None, top_k: int, groups: int, top_groups: int, sigmoid: bool
+    logits: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    groups: int,
+    top_groups: int,
+    sigmoid: bool,
+    factor: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """float32 weights and int32 experts. Sigmoid weights come renormalised, softmax ones do not."""
     weights, experts, _ = torch_npu.npu_moe_gating_top_k(
@@ -310,25 +380,36 @@ def choose_experts(
         group_count=groups,
         group_select_mode=_GROUP_BY_BEST if bias is None else _GROUP_BY_BEST_TWO,
         norm_type=_SIGMOID if sigmoid else _SOFTMAX,
+        routed_scaling_factor=factor,
     )
     return weights, experts
 
 
-def sort_by_expert(x: Tensor, experts: Tensor, local_experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Rows by expert, each choice's row, and each expert's count of rows.
+def sort_own(
+    x: Tensor, chosen: Tensor, own: range, experts: int, as_int8: bool
+) -> tuple[Tensor | Quantised, Tensor, Tensor]:
+    """Rows by expert, each choice's row, and the count of rows of each expert in `own`.
 
-    The id `local_experts` stands for all that are elsewhere. Such a choice has the row -1, and as
-    many of the last rows are left unwritten.
+    A choice of another expert has the row -1, and as many of the last rows are left unwritten.
+    The id `experts` stands for none.
     """
-    rows, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
+    rows, places, counts, scales = torch_npu.npu_moe_init_routing_v2(
         x.contiguous(),
-        experts,
-        active_num=experts.numel(),
-        expert_num=local_experts + 1,
+        chosen,
+        active_num=chosen.numel(),
+        expert_num=experts + 1,
         expert_tokens_num_type=_COUNTS,
         expert_tokens_num_flag=True,
-        active_expert_range=[0, local_experts],
+        active_expert_range=[own.start, own.stop],
+        quant_mode=_INT8_BY_TOKEN if as_int8 else _UNQUANTISED,
     )
+    return Quantised(rows, scales) if as_int8 else rows, places, counts
+
+
+def sort_by_expert(x: Tensor, experts: Tensor, local_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`sort_own` for local ids, where `local_experts` stands for all that are elsewhere."""
+    rows, places, counts = sort_own(x, experts, range(local_experts), local_experts, as_int8=False)
+    assert isinstance(rows, Tensor)
     return rows, places, counts
 
 
@@ -344,6 +425,15 @@ def grouped_linear(
         x, token_scale = torch_npu.npu_dynamic_quant(x)
         options |= {"scale": [scale], "per_token_scale": [token_scale]}
     return _grouped_matmul(x, weight.transpose(1, 2), counts, **options)
+
+
+def grouped_int8_linear(
+    x: Quantised, weight: Tensor, scale: Tensor, counts: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """weight is int8 [experts, in, out], and `scale` [experts, out]."""
+    return _grouped_matmul(
+        x.values, weight, counts, scale=[scale], per_token_scale=[x.scales], output_dtype=dtype
+    )
 
 
 def weight_only_grouped_linear(
@@ -386,12 +476,18 @@ def sum_by_token(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     return torch_npu.npu_moe_token_unpermute(rows, places, probs=weights)
 
 
+def sum_own(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    """`sum_by_token` for the places of `sort_own`. Unwritten rows, maybe NaN, are not read."""
+    if chip_in_use().skips_negative_places:
+        return sum_by_token(rows, places, weights)
+    # The other chips skip a choice whose weight is 0.
+    weights = weights.masked_fill(places.view_as(weights) < 0, 0)
+    return sum_by_token(rows, places.clamp(min=0), weights)
+
+
 def int8_linear(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     """x is [tokens, in] and is quantised by token. weight is int8 [in, out], scale [out]."""
-    quantised, token_scale = torch_npu.npu_dynamic_quant(x.contiguous())
-    return torch_npu.npu_quant_matmul(
-        quantised, weight, scale, pertoken_scale=token_scale, output_dtype=x.dtype
-    )
+    return int8.linear(int8.quantise(x), weight, scale, x.dtype)
 
 
 def weight_only_linear(x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor | None) -> Tensor:

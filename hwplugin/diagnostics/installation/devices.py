@@ -12,6 +12,7 @@ from hwplugin.topology.machines.smi_tables import read_npus
 
 BUSY_BELOW_FREE_SHARE = 0.9
 CUDA_VERSION_MAJOR = 1000  # NVML gives 13.0 as 13000
+LEAST_NPU_DRIVER_FOR_GRAPHS = (25, 5, 1)
 _NPU_DRIVER = re.compile(r"Version:\s*([\w.]+)")
 
 
@@ -46,7 +47,13 @@ def check_npu_driver(npu_smi_info: str) -> Iterator[Finding]:
     version = next(iter(_NPU_DRIVER.findall(npu_smi_info)), "of unknown version")
     healthy = sum(npu.health == "OK" for npu in npus)
     detail = f"Ascend {version}, with {healthy} of {len(npus)} NPU(s) healthy"
-    yield Finding("driver", Status.OK, detail)
+    numbers = tuple(map(int, re.findall(r"\d+", version.lower().partition("rc")[0])))
+    if numbers and numbers < LEAST_NPU_DRIVER_FOR_GRAPHS:
+        least = ".".join(map(str, LEAST_NPU_DRIVER_FOR_GRAPHS))
+        detail += f". Before {least}, it may run short of streams while graphs are captured."
+        yield Finding("driver", Status.WARNING, detail, "Upgrade it, or lower --max-num-seqs.")
+    else:
+        yield Finding("driver", Status.OK, detail)
     named = _named(envs.ASCEND_RT_VISIBLE_DEVICES)
     for runtime_id, npu in enumerate(npus):
         if npu.health != "OK":

@@ -11,9 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from hwplugin import envs
-from hwplugin.diagnostics.selftest import gaps, kernels, problems
+from hwplugin.diagnostics.selftest import ascend_fused, gaps, kernels, problems
 from hwplugin.diagnostics.selftest.gaps import Check, Gap
-from hwplugin.diagnostics.selftest.problems import HEAD_DIM, HIDDEN, KEYS, PAGE, TOKENS, normal
+from hwplugin.diagnostics.selftest.problems import (
+    HEAD_DIM,
+    HIDDEN,
+    INT8_PEAK,
+    KEYS,
+    PAGE,
+    TOKENS,
+    normal,
+)
 from hwplugin.errors import UnsupportedError
 from hwplugin.kernels import paged_attention
 from hwplugin.kernels.mla import cases as mla_cases
@@ -25,7 +33,7 @@ from hwplugin.kernels.sparse import torch_ops as sparse_torch
 EXPERTS, GROUPS, TOP_GROUPS, TOP_K = 256, 8, 4, 8
 # Enough to spoil a result. An operator may weight an unused slot by 0, which NaN would survive.
 UNUSED_SLOT = 8.0
-INT8_PEAK = 127
+INT8_TILE = 128
 INT4_PEAK = 7
 INT4_GROUPS = (HIDDEN, 128, 32)  # of ModelSlim, of GPTQ and AWQ, and of Kimi-K2.5
 PATCHES = (196, 4, 64)  # of each image
@@ -47,7 +55,7 @@ def _attend(call: Any, query_ends: Sequence[int], as_graphs_do: bool) -> Sequenc
     if not as_graphs_do:
         return call(lengths)
     if not envs.ASCEND_GRAPHS.get():
-        raise UnsupportedError(f"It needs {envs.ASCEND_GRAPHS.name}=1.", "")
+        raise UnsupportedError("Graphs are turned off.", "")
     outputs = call.new_outputs()
     call.without_ownership().into(lengths, call.largest_workspace(lengths), outputs)
     return outputs
@@ -132,8 +140,7 @@ def _indexer(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
     yield gaps.relative("scores of the chosen tokens", actual, best, dtype)
 
 
-def _sparse_mla(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
-    rows, requests = _sparse_step(device)
+def _sparse_case(rows: Any, dtype: torch.dtype) -> dict[str, Any]:
     shape = (problems.MLA_HEADS, problems.CHOSEN_TOKENS, PAGE)
     case = sparse_cases.attention_case(rows, dtype, "plain", *shape)
     case["cache"] = normal(dtype, *case["cache"].shape)
@@ -141,12 +148,33 @@ def _sparse_mla(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
     is_visible = torch.arange(rows.most_keys) < rows.keys[:, None]
     is_chosen, positions = (torch.rand(is_visible.shape) + 1).mul(is_visible).topk(shape[1])
     case["positions"] = torch.where(is_chosen > 0, positions, -1).int()
+    return case
+
+
+def _sparse_mla(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
+    rows, requests = _sparse_step(device)
+    case = _sparse_case(rows, dtype)
     inputs = (
         case["q_latent"],
         case["q_rope"],
         *_halves(case["cache"][:, :, None], problems.LATENT),
     )
     output = _npu("sparse_mla", *inputs, case["positions"], requests, case["scale"])
+    yield gaps.relative("output", output, sparse_torch.attend(**case)[0], dtype)
+
+
+def _sparse_mla_int8(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
+    """A cached token is its latent's values, its rope's bytes, and a scale for each tile."""
+    rows, requests = _sparse_step(device)
+    case = _sparse_case(rows, dtype)
+    latents, ropes = case["cache"].tensor_split([problems.LATENT], -1)
+    tiles = (*latents.shape[:2], problems.LATENT // INT8_TILE)
+    values = torch.randint(-INT8_PEAK, INT8_PEAK, (*tiles, INT8_TILE), dtype=torch.int8)
+    scales = torch.randint(-7, -5, tiles).exp2()
+    latents.copy_((values * scales[..., None]).flatten(2))
+    parts = (values.flatten(2), ropes.contiguous().view(torch.int8), scales.view(torch.int8))
+    inputs = (torch.cat((case["q_latent"], case["q_rope"]), -1), torch.cat(parts, -1)[:, :, None])
+    output = _npu("sparse_mla_int8", *inputs, case["positions"], requests, case["scale"])
     yield gaps.relative("output", output, sparse_torch.attend(**case)[0], dtype)
 
 
@@ -237,24 +265,27 @@ def _unpermute(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
     yield gaps.relative("output", _npu("sum_by_token", rows, places, weights), expected, dtype)
 
 
-def _int8_problem(dtype: torch.dtype, *shape: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Activations that quantise with no loss, int8 weights, and the weights' scales."""
-    x = torch.randint(-INT8_PEAK, INT8_PEAK, (TOKENS, HIDDEN))
-    x[:, 0] = INT8_PEAK
-    x = x * torch.randint(-8, -4, (TOKENS, 1)).exp2()
-    weight = torch.randint(-INT8_PEAK, INT8_PEAK, (*shape, HIDDEN), dtype=torch.int8)
-    return x.to(dtype), weight, (torch.rand(shape) + 1) / HIDDEN
+def _unpermute_unwritten(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
+    """A choice of another rank's expert has no row, and the unwritten rows may hold NaN."""
+    rows, weights = normal(dtype, TOKENS * TOP_K, HIDDEN), torch.rand(TOKENS, TOP_K)
+    places = torch.randperm(len(rows)).int()
+    is_elsewhere = places < len(rows) // 2
+    own_weights = weights.masked_fill(is_elsewhere.view_as(weights), 0)
+    expected = (rows[places].view(TOKENS, TOP_K, -1) * own_weights[..., None]).sum(1)
+    rows[: len(rows) // 2] = torch.nan
+    actual = _npu("sum_own", rows, places.masked_fill(is_elsewhere, -1), weights)
+    yield gaps.relative("output", actual, expected, dtype)
 
 
 def _int8_linear(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
-    x, weight, scale = _int8_problem(dtype, problems.EXPERT_WIDTH)
+    x, weight, scale = problems.int8_product(dtype, problems.EXPERT_WIDTH)
     actual = _npu("int8_linear", x, weight.T.contiguous(), scale)
     yield gaps.relative("output", actual, x.float() @ weight.float().T * scale, dtype)
 
 
 def _int8_experts(device: torch.device, dtype: torch.dtype) -> Iterator[Gap]:
     counts = torch.tensor(problems.EXPERT_ROWS)
-    x, weight, scale = _int8_problem(dtype, len(counts), problems.EXPERT_WIDTH)
+    x, weight, scale = problems.int8_product(dtype, len(counts), problems.EXPERT_WIDTH)
     scale = scale.to(_npu("grouped_scale_dtype", dtype))
     actual = _npu("grouped_linear", x, weight, None, counts, scale)
     expected = problems.by_expert(x, weight * scale.float()[..., None])
@@ -296,7 +327,8 @@ def _weight_only_experts(peak: int, device: torch.device, dtype: torch.dtype) ->
         yield gaps.relative("output", actual, problems.by_expert(x, floats), dtype)
 
 
-CHECKS: Mapping[str, Check] = MappingProxyType(
+# All that a 950 runs.
+OF_FLOATS: Mapping[str, Check] = MappingProxyType(
     {
         "npu_rms_norm": _norm,
         "npu_add_rms_norm": _add_norm,
@@ -319,15 +351,24 @@ CHECKS: Mapping[str, Check] = MappingProxyType(
             problems.grouped_linear, partial(_npu, "grouped_linear")
         ),
         "npu_moe_token_unpermute": _unpermute,
+        "npu_moe_token_unpermute:unwritten": _unpermute_unwritten,
+        **ascend_fused.OF_FLOATS,
+        # What serves the shapes that the operators do not take.
+        "torch_gqa": partial(kernels.gqa, paged_attention.attend_many_queries),
+        **kernels.TORCH_MLA,
+        "torch_sparse_mla": partial(kernels.sparse_mla, sparse_torch.attend, "plain"),
+    }
+)
+CHECKS: Mapping[str, Check] = MappingProxyType(
+    {
+        **OF_FLOATS,
         "npu_dynamic_quant+npu_quant_matmul": _int8_linear,
         "npu_dynamic_quant+npu_grouped_matmul": _int8_experts,
         "npu_weight_quant_batchmatmul:int8": partial(_weight_only_linear, INT8_PEAK),
         "npu_weight_quant_batchmatmul:int4": partial(_weight_only_linear, INT4_PEAK),
         "npu_grouped_matmul:int8-weights": partial(_weight_only_experts, INT8_PEAK),
         "npu_grouped_matmul:int4-weights": partial(_weight_only_experts, INT4_PEAK),
-        # What serves the shapes that the operators do not take.
-        "torch_gqa": partial(kernels.gqa, paged_attention.attend_many_queries),
-        **kernels.TORCH_MLA,
-        "torch_sparse_mla": partial(kernels.sparse_mla, sparse_torch.attend, "plain"),
+        "npu_kv_quant_sparse_flash_attention": _sparse_mla_int8,
+        **ascend_fused.OF_INTEGERS,
     }
 )

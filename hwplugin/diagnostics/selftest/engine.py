@@ -1,4 +1,4 @@
-"""The last item: `vllm serve` on a tiny random MLA and MoE model, against transformers."""
+"""The last item: `vllm serve` on a tiny random model with experts, against transformers."""
 
 import math
 import random
@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from hwplugin.diagnostics.selftest.gaps import Gap
+from hwplugin.hardware.abilities import Ability, Level
+from hwplugin.hardware.records import Chip
 from hwplugin.harness.server import running_server
 
 # DeepSeek-V3, with its real head sizes.
@@ -36,6 +38,22 @@ MODEL: Mapping[str, Any] = MappingProxyType(
         "initializer_range": 0.08,
     }
 )
+# Qwen3's mixture of experts, for a chip that serves no MLA.
+GQA_MODEL: Mapping[str, Any] = MappingProxyType(
+    {
+        "vocab_size": MODEL["vocab_size"],
+        "hidden_size": 128,
+        "moe_intermediate_size": 64,
+        "max_position_embeddings": 512,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "initializer_range": MODEL["initializer_range"],
+    }
+)
 # Steps are small, so that prompts are chunked. The cache is too, so that a busy card has room.
 FLAGS = (
     "--skip-tokenizer-init",
@@ -44,6 +62,7 @@ FLAGS = (
     "--kv-cache-memory-bytes=64M",
     "--gpu-memory-utilization=0.1",
 )
+WITHOUT_DCP: tuple[str, ...] = ("-tp=2", "-ep")
 ON_TWO_DEVICES = ("-tp=2", "-dcp=2", "-ep")
 PROMPT_LENGTHS, NEW_TOKENS, TOP_LOGPROBS = (1, 15, 126, 300), 8, 5
 FLOAT32_TOLERANCE = 1e-3
@@ -51,11 +70,16 @@ FLOAT32_TOLERANCE = 1e-3
 MEAN_TOLERANCES: Mapping[str, float] = MappingProxyType({"float16": 0.01, "bfloat16": 0.04})
 
 
-def compare_with_transformers(dtype: str, devices: int) -> Iterator[Gap]:
-    layout = ON_TWO_DEVICES if devices > 1 else ()
+def compare_with_transformers(dtype: str, devices: int, chip: Chip | None = None) -> Iterator[Gap]:
+    def lacks(ability: Ability) -> bool:
+        return chip is not None and chip.level(ability) == Level.REFUSED
+
+    kind, sizes = ("qwen3_moe", GQA_MODEL) if lacks(Ability.MLA) else ("deepseek_v3", MODEL)
+    layout = WITHOUT_DCP if lacks(Ability.DCP) else ON_TWO_DEVICES
+    layout = layout if devices > 1 else ()
     with tempfile.TemporaryDirectory() as scratch:
         model, log = Path(scratch, "model"), Path(scratch, "log")
-        save_random_model(model, "deepseek_v3", MODEL)
+        save_random_model(model, kind, sizes)
         with running_server(str(model), [*FLAGS, *layout, f"--dtype={dtype}"], log) as server:
             reply = server.post(
                 "/v1/completions",

@@ -18,6 +18,7 @@ TOKENS, PAGE, EPSILON = 37, 128, 1e-6
 QUERIES, KEYS = (1, 1, 1, 150, 40), (1, 129, 2500, 150, 700)
 QUERY_ENDS = tuple(itertools.accumulate(QUERIES))
 EXPERT_ROWS = (5, 0, 31, 1)
+INT8_PEAK = 127
 SCALE = mla_cases.SCORE_DEVIATION * HEAD_DIM**-0.5
 
 
@@ -72,6 +73,15 @@ def grouped_linear(
     actual = multiply(*(part.to(device) for part in (x, weight, bias, counts)))
     expected = by_expert(x, weight) + bias.repeat_interleave(counts, 0)
     yield gaps.relative("output", actual, expected, dtype)
+
+
+def int8_product(dtype: torch.dtype, *shape: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Activations that quantise with no loss, int8 weights, and the weights' scales."""
+    x = torch.randint(-INT8_PEAK, INT8_PEAK, (TOKENS, HIDDEN))
+    x[:, 0] = INT8_PEAK
+    x = x * torch.randint(-8, -4, (TOKENS, 1)).exp2()
+    weight = torch.randint(-INT8_PEAK, INT8_PEAK, (*shape, HIDDEN), dtype=torch.int8)
+    return x.to(dtype), weight, (torch.rand(shape) + 1) / HIDDEN
 
 
 def by_expert(x: Tensor, weights: Tensor) -> Tensor:

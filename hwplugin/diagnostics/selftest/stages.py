@@ -13,7 +13,9 @@ from hwplugin.diagnostics.selftest import collectives, engine
 from hwplugin.diagnostics.selftest.gaps import Check, Gap
 from hwplugin.diagnostics.selftest.runner import Outcome
 from hwplugin.errors import BadInputError, CommunicationError, HwpluginError, UnsupportedError
+from hwplugin.hardware.abilities import Ability, Level
 from hwplugin.hardware.catalogue import record_of
+from hwplugin.hardware.records import Chip
 from hwplugin.harness.isolation import cause_in_own_output
 from hwplugin.harness.ranks import RankPool
 
@@ -46,7 +48,7 @@ def on_device(backend: str, devices: int, names: list[str]) -> Iterator[Verdict 
     torch.zeros(1, device=device)
     yield None
     for name in names:
-        yield _judge(_in_each_dtype, _checks(backend)[name], device, device)
+        yield _judge(_in_each_dtype, _checks(backend)[name], device, backend)
 
 
 def on_ranks(backend: str, devices: int, names: list[str]) -> Iterator[Verdict | None]:
@@ -61,16 +63,17 @@ def on_ranks(backend: str, devices: int, names: list[str]) -> Iterator[Verdict |
 
 
 def as_one_rank(rank: Any, name: str) -> Verdict:
-    verdict = _judge(_in_each_dtype, collectives.CHECKS[name], rank, rank.device)
+    backend = str(detect().backend)
+    verdict = _judge(_in_each_dtype, collectives.CHECKS[name], rank, backend)
     return verdict | {"detail": f"rank {rank.group.rank}: {verdict['detail']}"}
 
 
 def on_engine(backend: str, devices: int, names: list[str]) -> Iterator[Verdict | None]:
     yield None
-    dtypes = _dtypes(_device(backend))
+    dtypes = _dtypes(backend)
     # The finest type, but several of vLLM's MLA kernels for CUDA take bfloat16 alone.
     dtype = dtypes[0] if record_of(backend).has_vllms_kernels else dtypes[-1]
-    yield _judge(engine.compare_with_transformers, dtype, devices)
+    yield _judge(engine.compare_with_transformers, dtype, devices, _chip(backend))
 
 
 def _device(backend: str) -> torch.device:
@@ -81,17 +84,26 @@ def _device(backend: str) -> torch.device:
 
 
 def _checks(backend: str) -> Mapping[str, Check]:
-    return pkgutil.resolve_name(record_of(backend).selftest_items)
+    return pkgutil.resolve_name(_chip(backend).selftest_items or record_of(backend).selftest_items)
 
 
-def _dtypes(device: torch.device) -> list[str]:
+def _chip(backend: str) -> Chip:
+    record = record_of(backend)
+    return pkgutil.resolve_name(record.chip_finder)() if record.chip_finder else record.chip()
+
+
+def _dtypes(backend: str) -> list[str]:
+    device, chip = _device(backend), _chip(backend)
+    if device.type == "cpu":
+        return ["bfloat16", "float32"]
     if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         return ["float16"]
-    return ["bfloat16", "float32" if device.type == "cpu" else "float16"]
+    abilities = {"bfloat16": Ability.BFLOAT16, "float16": Ability.FLOAT16}
+    return [name for name, ability in abilities.items() if chip.level(ability) != Level.REFUSED]
 
 
-def _in_each_dtype(check: Check, place: Any, device: torch.device) -> Iterator[Gap]:
-    for dtype in _dtypes(device):
+def _in_each_dtype(check: Check, place: Any, backend: str) -> Iterator[Gap]:
+    for dtype in _dtypes(backend):
         torch.manual_seed(0)  # so a rerun meets the same values, and so does every rank
         for gap in check(place, getattr(torch, dtype)):
             yield gap._replace(what=f"{gap.what} in {dtype}")

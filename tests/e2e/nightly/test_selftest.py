@@ -2,10 +2,10 @@
 
 import pytest
 
-from hwplugin.diagnostics.selftest import ascend
+from hwplugin.diagnostics.selftest import ascend, atlas_310p
 from hwplugin.diagnostics.selftest.runner import operators_of
 from tests.e2e import selftest
-from tests.ut.diagnostics.test_selftest import ascend_operators
+from tests.ut.diagnostics.test_selftest import operators_named
 
 # Python runs this in every process. It spoils one rank's sum and the scale of MLA decode, and
 # kills a rank in a broadcast.
@@ -67,21 +67,27 @@ def test_it_passes_on_two_devices(target):
     assert target.backend != "host" or not skipped
 
 
-def test_it_passes_on_three_npus_with_graphs(npu):
-    assert assert_passes(npu, 3, HWPLUGIN_ASCEND_GRAPHS="1") == {"dcp_merge:peer"}
+def test_it_passes_on_three_npus(npu):
+    assert assert_passes(npu, 3) == {"dcp_merge:peer"}
 
 
-def test_a_fault_in_each_operator_fails_its_items_alone(emulated_npu):
+@pytest.mark.parametrize("chip", ["310P", "950"])
+def test_it_passes_on_other_chips(emulated_npu, chip):
+    skipped = assert_passes(emulated_npu.on_chip(chip), 2, HWPLUGIN_ASCEND_950="1")
+    assert skipped == {"dcp_merge:peer"}
+
+
+@pytest.mark.parametrize(("chip", "items"), [("A2", ascend.CHECKS), ("310P", atlas_310p.CHECKS)])
+def test_a_fault_in_each_operator_fails_its_items_alone(emulated_npu, chip, items):
     # Operators that share an item take turns, so that neither's fault stands in for the other's.
-    sharing = {"npu_dynamic_quant"}
-    for faulty in (sharing, ascend_operators() - sharing):
+    sharing = [{"npu_dynamic_quant", "_npu_reshape_and_cache"}, {"npu_format_cast"}]
+    for faulty in (*sharing, operators_named(items).difference(*sharing)):
         found = selftest.items(
-            only=ascend.CHECKS,
+            only=items,
             NPU_EMULATOR_FAULTS=",".join(f"{name}=wrong" for name in faulty),
-            HWPLUGIN_ASCEND_GRAPHS="1",
-            **emulated_npu.settings(),
+            **emulated_npu.on_chip(chip).settings(),
         )
-        expected = {name for name in ascend.CHECKS if operators_of(name) & faulty}
+        expected = {name for name in items if operators_of(name) & faulty}
         assert selftest.having("failed", found) == expected
         assert all(found[name]["error"] > found[name]["tolerance"] for name in expected), found
 

@@ -8,7 +8,7 @@ from tests.environment import HAS_NVIDIA_GPU
 
 # In a container that was given NPUs 4 and 6, which its runtime calls 0 and 1.
 NPU_SMI = """
-| npu-smi 25.2.0      Version: 25.2.0   |
+| npu-smi 25.5.1      Version: 25.5.1   |
 | NPU   Name   | Health | Power(W)      |
 | 4     910B3  | OK           | 93.6                   |
 | 0            | 0000:C1:00.0 | 0   0 / 0   34 / 65536 |
@@ -26,11 +26,18 @@ def test_a_sick_device_fails_only_if_it_is_visible(monkeypatch, visible, status)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
     assert said(devices.check_npu_driver(NPU_SMI)) == [
-        "ok: Ascend 25.2.0, with 1 of 2 NPU(s) healthy",
+        "ok: Ascend 25.5.1, with 1 of 2 NPU(s) healthy",
         f"{status}: NPU 6 reports Alarm.",
     ]
     driver = {"version": "580", "cuda": 13000, "uuids": ["GPU-a", "GPU-b"], "ecc_errors": [0, 2]}
     assert said(devices.check_nvidia_driver(driver, "13.0"))[1].startswith(f"{status}: GPU 1 ")
+
+
+@pytest.mark.parametrize(
+    ("version", "status"), [("25.5.0", "warning"), ("25.0.rc1.1", "warning"), ("26.0.rc1", "ok")]
+)
+def test_an_npu_driver_that_is_too_old_for_graphs(version, status):
+    assert said(devices.check_npu_driver(NPU_SMI.replace("25.5.1", version)))[0].startswith(status)
 
 
 def test_output_that_lists_no_npu_is_no_pass():

@@ -6,26 +6,41 @@ import re
 import pytest
 import torch
 
-from hwplugin.diagnostics.selftest import ascend, gaps, runner
+from hwplugin.diagnostics.selftest import ascend, atlas_310p, gaps, runner
 from tests.environment import REPOSITORY
 
 # The graph items call these. None of them computes a value.
 GRAPH_HELPERS = {
-    "_C._weak_ref_tensor",
     "_npu_fused_infer_attention_score_get_max_workspace",
     "_npu_fused_infer_attention_score_v2_get_max_workspace",
 }
 
 
+# An engine tries these at start-up, on the group and the buffer that they need.
+COLLECTIVE = {"npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"}
+
+
+def operators_in(pattern):
+    source = "".join(x.read_text() for x in (REPOSITORY / "hwplugin/backends/ascend").glob(pattern))
+    names = set(re.findall(r"\b(?:torch_npu|torch\.ops\.npu)\.(_?npu_\w*)", source))
+    return names - GRAPH_HELPERS - COLLECTIVE
+
+
 def ascend_operators():
-    source = (REPOSITORY / "hwplugin/backends/ascend/operators/ops.py").read_text()
-    return set(re.findall(r"\b(?:torch_npu|torch\.ops\.npu)\.(\w[\w.]*)", source)) - GRAPH_HELPERS
+    return operators_in("operators/*.py")
+
+
+def operators_named(items):
+    named = set().union(*map(runner.operators_of, items))
+    return {name for name in named if not name.startswith("torch_")}
 
 
 def test_every_ascend_operator_has_an_item():
     """The nightly tests plant a fault in each, to show that its item really calls it."""
-    named = set().union(*map(runner.operators_of, ascend.CHECKS))
-    assert {name for name in named if not name.startswith("torch_")} == ascend_operators()
+    assert operators_named(ascend.CHECKS) == ascend_operators()
+    assert operators_named(atlas_310p.CHECKS) - ascend_operators() == (
+        operators_in("atlas_310p/*.py") - ascend_operators()
+    )
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ def compare_with_stock(
     workloads: Sequence[Workload] = WORKLOADS,
     server_flags: Sequence[str] = (),
     stock_settings: Mapping[str, str] = PLUGIN_OFF,
+    rival: str = "stock",
 ) -> dict[str, Any]:
     """One server after the other, since each takes the devices' whole memory."""
     results: dict[tuple[str, Workload], list[Result]] = {}
@@ -57,7 +58,7 @@ def compare_with_stock(
     fitting = list(workloads)
     with tempfile.TemporaryDirectory() as folder:
         # Stock goes first: it is the one that may be unable to serve the model.
-        for side, settings in (("stock", stock_settings), ("hwplugin", {})):
+        for side, settings in ((rival, stock_settings), ("hwplugin", {})):
             report_progress(f"Starting the {side} server")
             environment = envs.for_child(**{envs.VLLM_HOST_IP.name: LOOPBACK, **settings})
             with running_server(model, flags, Path(folder, f"{side}.log"), environment) as server:
@@ -77,12 +78,31 @@ def compare_with_stock(
         "server_flags": list(server_flags),
         "rounds": rounds,
         "choices": list(dict.fromkeys(choices)),
-        "workloads": [summarise(x, results["hwplugin", x], results["stock", x]) for x in fitting],
+        "workloads": [
+            summarise(x, results["hwplugin", x], results[rival, x], rival) for x in fitting
+        ],
         "skipped": [workload.name for workload in workloads if workload not in fitting],
     }
 
 
-def summarise(workload: Workload, ours: list[Result], stock: list[Result]) -> dict[str, Any]:
+def compare_with_plain(
+    model: str,
+    dtype: str,
+    rounds: int,
+    report_progress: Callable[[str], None],
+    workloads: Sequence[Workload] = WORKLOADS,
+    server_flags: Sequence[str] = (),
+) -> dict[str, Any]:
+    """On Ascend, against the same server with every faster path off."""
+    all_off = {switch.name: "0" for switch in envs.speedups()}
+    return compare_with_stock(
+        model, dtype, rounds, report_progress, workloads, server_flags, all_off, rival="plain"
+    )
+
+
+def summarise(
+    workload: Workload, ours: list[Result], stock: list[Result], rival: str = "stock"
+) -> dict[str, Any]:
     """Every ratio is above 1 where the plugin is faster."""
 
     def ratios(key: str, above: list[Result], below: list[Result]) -> list[float]:
@@ -92,7 +112,7 @@ def summarise(workload: Workload, ours: list[Result], stock: list[Result]) -> di
     return {
         "name": workload.name,
         "hwplugin_tokens_per_s": statistics.median(run["output_throughput"] for run in ours),
-        "stock_tokens_per_s": statistics.median(run["output_throughput"] for run in stock),
+        f"{rival}_tokens_per_s": statistics.median(run["output_throughput"] for run in stock),
         "ratio": statistics.median(speed_ratios),
         "ratios": speed_ratios,
         "first_token_ratio": statistics.median(ratios("median_ttft_ms", stock, ours)),

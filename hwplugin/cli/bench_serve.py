@@ -1,4 +1,4 @@
-"""`hwplugin bench serve`: serving speed beside stock vLLM's on CUDA, and transformers' on host."""
+"""`hwplugin bench serve`: serving speed beside that of the backend's rival."""
 
 import sys
 from collections.abc import Sequence
@@ -29,7 +29,11 @@ def serve(
     plot: PlotFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time `vllm serve` against stock vLLM on CUDA, and against transformers on host."""
+    """Time `vllm serve` against a rival.
+
+    That is stock vLLM on CUDA, transformers on host, and on Ascend the same server without its
+    faster paths.
+    """
     flags = server_flags or []
     if model.startswith("-"):  # no model stands before the --
         model, flags = DEFAULT_MODEL, [model, *flags]
@@ -41,14 +45,18 @@ def serve(
         from hwplugin.bench.serve_stock import compare_with_stock  # imports psutil
 
         report = compare_with_stock(*arguments, server_flags=flags)
+    elif rival == "plain":
+        from hwplugin.bench.serve_stock import compare_with_plain  # imports psutil
+
+        report = compare_with_plain(*arguments, server_flags=flags)
     elif rival == "transformers":
         from hwplugin.bench.serve import compare_with_transformers  # imports torch
 
         report = compare_with_transformers(*arguments, server_flags=flags)
     else:
         raise UnsupportedError(
-            f"bench serve measures the cuda or host backend, and not this: {detection.reason}.",
-            "Set HWPLUGIN_BACKEND to one of them, or run `vllm bench serve` on your own server.",
+            f"bench serve needs one of hwplugin's backends, and has none: {detection.reason}.",
+            "Unset HWPLUGIN_BACKEND, or run `vllm bench serve` on your own server.",
         )
     if as_json:
         print_json(report)

@@ -13,6 +13,7 @@ from tests.e2e.saved_runs import ratios_of
 pytestmark = pytest.mark.host_only
 
 SMALL, TOO_LONG = Workload(2, 16, 4), Workload(1, 254, 4)
+SMOLLM2_VOCABULARY = 49_152
 FLAGS = ("--max-model-len", "256", "--served-model-name", "other", "--tokenizer", SMOLLM2)
 
 
@@ -55,3 +56,22 @@ def test_answers_that_the_context_cuts_short_give_no_figure(tmp_path):
         pytest.raises(HwpluginError, match=r"got 4 of 8 tokens .* The server says"),
     ):
         serve_stock._run_client(server, TOO_LONG, 0, FLAGS)
+
+
+def test_on_ascend_the_rival_has_no_faster_path(monkeypatch, capsys, emulated_npu, tiny_model):
+    logs, run_client = [], serve_stock._run_client
+
+    def watched_client(server, *arguments):
+        logs.append(server.log.read_text())
+        return run_client(server, *arguments)
+
+    monkeypatch.setattr(serve_stock, "_run_client", watched_client)
+    for name, value in emulated_npu.settings().items():
+        monkeypatch.setenv(name, str(value))
+    model = str(tiny_model("qwen3", vocab_size=SMOLLM2_VOCABULARY))
+    flags = (*FLAGS, "--max-num-seqs", "2", "--kv-cache-memory-bytes", "64M")
+    report = serve_stock.compare_with_plain(model, "float16", 1, print, [SMALL], flags)
+    assert ["hwplugin uses graphs" in log for log in logs] == [False, True]
+    assert report["workloads"][0]["plain_tokens_per_s"] > 0
+    print_report(report, "plain")
+    assert SMALL.name in capsys.readouterr().out

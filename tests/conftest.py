@@ -18,6 +18,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backend", choices=list(TARGETS), default="host", help="the backend of the engine tests"
     )
+    parser.addoption(
+        "--chip", choices=("A2", "A3", "310P"), default="A2", help="the NPU that is emulated"
+    )
     for flag, meaning in (
         ("--bench-output", "where the nightly benchmarks write their JSON"),
         ("--bench-baseline", "an earlier --bench-output, to compare with"),

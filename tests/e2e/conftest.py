@@ -1,7 +1,10 @@
+import contextlib
+import re
 from functools import partial
 
 import pytest
 
+from hwplugin.errors import HwpluginError
 from tests.e2e.engine import Node, serve
 from tests.e2e.hosts import two_hosts
 from tests.e2e.targets import TARGETS, devices_for
@@ -24,6 +27,23 @@ def _launcher(launch, target, tmp_path_factory):
     return start
 
 
+def _unless_refused(target):
+    """`serve`, which skips the test if the chip of `--chip` lacks a feature that an A2 has."""
+
+    @contextlib.contextmanager
+    def serve_or_skip(*arguments, **settings):
+        with contextlib.ExitStack() as stack:
+            try:
+                engine = stack.enter_context(serve(*arguments, **settings))
+            except HwpluginError as error:
+                if refusal := re.search(rf"does not support .* on the {target.chip}\.", str(error)):
+                    pytest.skip(f"hwplugin {refusal[0]}")
+                raise
+            yield engine
+
+    return serve_or_skip
+
+
 def pytest_runtest_setup(item):
     """Before any fixture, which may download or build a model."""
     chosen = item.config.getoption("--backend")
@@ -38,13 +58,15 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def target(request):
-    return TARGETS[request.config.getoption("--backend")]
+    chosen = TARGETS[request.config.getoption("--backend")]
+    return chosen.on_chip(request.config.getoption("--chip")) if chosen.is_emulated else chosen
 
 
 @pytest.fixture(scope="session")
-def npu(target):
+def npu(target, request):
     """The card if one is under test, and otherwise the emulator."""
-    return target if target.backend == "ascend" else TARGETS["ascend-emulated"]
+    emulated = TARGETS["ascend-emulated"].on_chip(request.config.getoption("--chip"))
+    return target if target.backend == "ascend" else emulated
 
 
 @pytest.fixture
@@ -57,12 +79,12 @@ def emulated_npu(npu):
 @pytest.fixture(scope="session")
 def start_engine(target, tmp_path_factory):
     """`with start_engine(model, *flags, **environment) as engine`."""
-    return _launcher(serve, target, tmp_path_factory)
+    return _launcher(_unless_refused(target), target, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
 def start_npu_engine(npu, tmp_path_factory):
-    return _launcher(serve, npu, tmp_path_factory)
+    return _launcher(_unless_refused(npu), npu, tmp_path_factory)
 
 
 @pytest.fixture(params=["host", "npu"])

@@ -14,6 +14,14 @@ TOLERANCES = {"float16": 0.01, "bfloat16": 0.04, "int8": 0.035}
 # The fused operator needs more than two experts in a group.
 DEEPSEEK = {"name": "deepseek_v3", "n_routed_experts": 16}
 DEEPSEEK_SPARSE = {"name": "deepseek_v32", "index_topk": 64}
+# The smallest sizes that the MLA prolog and an A3's dispatch take. With two choices of experts,
+# int8 activations would move transformers' own results by more than the tolerance.
+WIDE = {
+    "hidden_size": 1024,
+    "q_lora_rank": 1536,
+    "initializer_range": 0.025,
+    "num_experts_per_tok": 8,
+}
 GLM_SPARSE = {"name": "glm_moe_dsa", "index_topk": 64}
 # A rounding may swap the last tokens of a choice. That alone moves transformers' own float16
 # results by a mean of 0.035 on these models.
@@ -33,12 +41,22 @@ MOE_OPERATORS = DENSE_OPERATORS | {
     "npu_moe_init_routing_v2",
     "npu_moe_token_unpermute",
 }
-MLA_OPERATORS = MOE_OPERATORS | {"npu_fused_infer_attention_score_v2"}
-SPARSE_OPERATORS = MOE_OPERATORS - {"npu_fused_infer_attention_score"} | {
-    "npu_lightning_indexer",
-    "npu_sparse_flash_attention",
-}
+PLAIN_MLA_OPERATORS = MOE_OPERATORS | {"npu_fused_infer_attention_score_v2"}
+CACHE_WRITE_OPERATORS = {"npu_interleave_rope", "npu_kv_rmsnorm_rope_cache"}
+MLA_OPERATORS = CACHE_WRITE_OPERATORS | (
+    PLAIN_MLA_OPERATORS - {"npu_rotary_mul", "npu_scatter_pa_kv_cache"}
+)
+SPARSE_OPERATORS = MLA_OPERATORS - {
+    "npu_fused_infer_attention_score",
+    "npu_fused_infer_attention_score_v2",
+} | {"npu_lightning_indexer", "npu_rotary_mul", "npu_sparse_flash_attention"}
 INT8_OPERATORS = {"npu_dynamic_quant", "npu_quant_matmul"}
+FUSED_INT8_OPERATORS = {"npu_dequant_swiglu_quant", "npu_grouped_matmul_swiglu_quant_v2"}
+
+
+def with_int8(operators):
+    """Those of a model with experts, once all its MLPs are W8A8."""
+    return operators - {"npu_swiglu"} | INT8_OPERATORS | FUSED_INT8_OPERATORS
 
 
 def mean_gap(engine, reference, prompts=PROMPTS, new_tokens=8):

@@ -17,19 +17,31 @@ class OperatorCount(TorchDispatchMode):
         self.counts = Counter()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.counts[operator.overloadpacket.__name__] += operator.namespace == "npu"
+        self.counts[operator.overloadpacket.__name__] += operator.namespace in ("npu", "atb")
         if operator.namespace.startswith("vllm"):  # written in Python, with operators inside
             with self:
                 return operator.redispatch(ON_THE_DEVICE, *args, **(kwargs or {}))
         return operator(*args, **(kwargs or {}))
 
 
+def stale_lengths(step_lengths):
+    from hwplugin.backends.ascend.operators.ops import Lengths
+
+    def for_decode(self, rows, queries=1):
+        return Lengths(range(queries, rows + 1, queries), [queries] * (rows // queries))
+
+    step_lengths.for_decode = for_decode
+
+
 class NpuProbe:
     def watch_operators(self):
-        self._operator_count = OperatorCount().__enter__()
+        """Steps run eagerly meanwhile, since a replay shows no operator."""
+        self._counting = contextlib.ExitStack()
+        self._counting.enter_context(self.model_runner.eagerly())
+        self._operator_count = self._counting.enter_context(OperatorCount())
 
     def fused_operators(self):
-        self._operator_count.__exit__(None, None, None)
+        self._counting.close()
         return sorted(+self._operator_count.counts)
 
     def watch_steps(self):
@@ -79,11 +91,20 @@ class NpuProbe:
         return dict(self._replays)
 
     def freeze_graph_lengths(self):
-        """As if the attention calls were never issued again."""
+        """As if a graph's attention kept the lengths that it was captured with."""
         from hwplugin.backends.ascend.attn.paging import StepLengths
-        from hwplugin.backends.ascend.operators.ops import Lengths
+        from hwplugin.backends.ascend.attn.sparse_mla import AscendSparseMetadataBuilder
 
-        StepLengths.for_decode = lambda _, rows: Lengths(range(1, rows + 1), [1] * rows)
+        stale_lengths(StepLengths)
+        build = AscendSparseMetadataBuilder.build
+
+        def stale_build(builder, common_prefix_len, common_attn_metadata, **options):
+            metadata = build(builder, common_prefix_len, common_attn_metadata, **options)
+            if common_attn_metadata.max_query_len == self.model_runner.decode_query_len:
+                metadata.seq_lens.clamp_(max=common_attn_metadata.max_query_len)
+            return metadata
+
+        AscendSparseMetadataBuilder.build = stale_build
 
     def hash_on_the_cpu(self):
         """As after a failed start-up check."""

@@ -18,6 +18,7 @@ from tests.e2e.dcp_probe import DcpProbe
 from tests.e2e.kernel_probe import KernelProbe
 from tests.e2e.model_probe import ModelProbe
 from tests.e2e.npu_probe import NpuProbe
+from tests.e2e.npu_speed_probe import NpuSpeedProbe
 from tests.e2e.quantised.probe import QuantisedProbe
 
 SCALE_FAULT = 0.8
@@ -25,7 +26,7 @@ HOLES = 4096
 HOLE_BYTES = 32 << 10
 
 
-class Probe(DcpProbe, KernelProbe, ModelProbe, NpuProbe, QuantisedProbe):
+class Probe(DcpProbe, KernelProbe, ModelProbe, NpuProbe, NpuSpeedProbe, QuantisedProbe):
     def _attention_layers(self):
         layers = self.vllm_config.compilation_config.static_forward_context.values()
         return [layer for layer in layers if hasattr(layer, "attn_backend")]
@@ -85,12 +86,13 @@ class Probe(DcpProbe, KernelProbe, ModelProbe, NpuProbe, QuantisedProbe):
     def plant_attention_fault(self):
         """A softmax scale that is off by a fifth. In MLA layers it reaches decode alone.
 
-        A graph keeps the scale that it was captured with, and so do some CUDA backends. There the
-        queries' weights are scaled instead, which reaches prefill too.
+        A graph keeps the scale that it was captured with, so an NPU runs eagerly meanwhile. On
+        CUDA the queries' weights are scaled instead, which reaches prefill too.
         """
         self._fault = contextlib.ExitStack()
-        graphs = self.model_runner.cudagraph_manager
-        if current_platform.is_cuda() or (graphs and graphs.graphs):
+        if self.device.type == "npu":
+            self._fault.enter_context(self.model_runner.eagerly())
+        if current_platform.is_cuda():
             for weight in self._query_weights():
                 self._fault.callback(weight.copy_, weight.clone())
                 weight.mul_(SCALE_FAULT)

@@ -1,7 +1,8 @@
 """What the engine tests can run on, as named by `--backend`."""
 
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 from pathlib import Path
 from types import MappingProxyType
@@ -10,6 +11,10 @@ from tests import emulator
 from tests.environment import child_environment
 
 SIZE_FLAGS = ("-tp", "-pp", "-dp")
+EMULATED_CHIPS = MappingProxyType(
+    {"A2": "Ascend910B3", "A3": "Ascend910_9391", "310P": "Ascend310P3", "950": "Ascend950PR_9599"}
+)
+TOOLS = Path(emulator.__file__).with_name("tools")
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Target:
     tolerance: float
     mla_dtype: str = "bfloat16"  # several of vLLM's CUDA kernels take no other
     is_emulated: bool = False
+    chip: str = "A2"  # of the emulator
 
     @property
     def is_hardware(self):
@@ -31,7 +37,18 @@ class Target:
         settings = {"HWPLUGIN_BACKEND": self.backend}
         if self.backend == "cuda":
             return settings | {"NCCL_SOCKET_IFNAME": "lo"}
-        return settings | (emulator.environment(**emulated_device) if self.is_emulated else {})
+        if not self.is_emulated:
+            return settings
+        soc = emulated_device.setdefault("soc", EMULATED_CHIPS[self.chip])
+        settings |= emulator.environment(**emulated_device)
+        if soc != EMULATED_CHIPS["A2"]:  # which the front end assumes where there is no npu-smi
+            settings["PATH"] = f"{TOOLS}{os.pathsep}{os.environ['PATH']}"
+        return settings
+
+    def on_chip(self, chip):
+        if chip == "310P":
+            return replace(self, chip=chip, classes=(self.classes[0], "Atlas310PModelRunner"))
+        return replace(self, chip=chip)
 
     def lack_of_devices(self, count):
         """The reason to skip a test that needs this many, if there is one."""

@@ -77,12 +77,14 @@ class TestDeepSeek:
         assert ((observed - expected) ** 2 / expected).sum() < 21.1  # chi-square, p = 0.0001
 
 
-def test_graph_replay_of_a_gqa_model(start_npu_engine, tiny_model):
+def test_graph_replay_of_a_gqa_model(start_npu_engine, npu, tiny_model):
     model = tiny_model("qwen3_moe")
     flags = (*FLAGS, *SMALL_CACHE, "--dtype", "float16")
-    with start_npu_engine(model, *flags, HWPLUGIN_ASCEND_GRAPHS="1") as engine:
+    with start_npu_engine(model, *flags) as engine:
+        assert "hwplugin uses graphs, which passed its check" in engine.log
         checks.assert_graph_replay(engine, model)
-        checks.assert_stale_lengths_show(engine, model)
+        if npu.chip != "310P":  # whose attention reads its lengths from the device
+            checks.assert_stale_lengths_show(engine, model)
         assert engine.ask_workers("bytes_that_graph_tasks_own") == ["0"]
 
 
@@ -91,5 +93,5 @@ def test_w8a8_with_experts_and_the_cache_over_two_devices(start_npu_engine, tiny
     quantised, dequantised = w8a8.quantise(tiny_model(**DEEPSEEK))
     with start_npu_engine(quantised, *flags, devices=2) as engine:
         assert "hwplugin uses the a2a DCP merge" in engine.log
-        operators = checks.MLA_OPERATORS | checks.INT8_OPERATORS
+        operators = checks.with_int8(checks.MLA_OPERATORS)
         checks.assert_parity(engine, dequantised, operators, "int8")

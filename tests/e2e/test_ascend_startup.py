@@ -20,13 +20,9 @@ REFUSED_ON_ASCEND = (
     ("float32", {"dtype": "float32"}),
     ("a quantised KV cache", {"kv_cache_dtype": "fp8"}),
     ("a block size other than 128", {"block_size": 16}),
-    ("more than 4096 requests", {"max_num_seqs": 5000, "max_num_batched_tokens": 5000}),
+    ("requests in a step", {"max_num_seqs": 5000, "max_num_batched_tokens": 5000}),
     ("LoRA", {"enable_lora": True}),
     ("sleep mode", {"enable_sleep_mode": True}),
-    (
-        "expert load balancing",
-        {"tensor_parallel_size": 2, "enable_expert_parallel": True, "enable_eplb": True},
-    ),
 )
 
 
@@ -35,7 +31,7 @@ def test_what_ascend_cannot_do_is_refused_before_an_engine_starts(tiny_model, np
         {"hf_overrides": {"quantization_config": case}} if "quant_method" in case else case
         for _, case in REFUSED_ON_ASCEND
     ]
-    command = (sys.executable, "-c", CONFIGURE, tiny_model("deepseek_v3"), json.dumps([{}, *cases]))
+    command = (sys.executable, "-c", CONFIGURE, tiny_model("qwen3_moe"), json.dumps([{}, *cases]))
     result = run(*command, **npu.settings())
     plain, *verdicts = (line for line in result.stdout.splitlines() if line.startswith("verdict:"))
     assert plain == "verdict: accepted"

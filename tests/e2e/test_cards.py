@@ -70,9 +70,10 @@ def test_graphs_agree_with_eager(start, target, reference_of, tolerance):
         pytest.skip("host has no graphs")
     reference, answers = reference_of(cards.PLAIN), []
     for setup in (cards.PLAIN, cards.EAGER):
-        with start(setup, HWPLUGIN_ASCEND_GRAPHS="1") as engine:
+        with start(setup) as engine:
             engine.ask_workers("count_replays")
             answers.append(checks.assert_parity(engine, reference, tolerance))
+            engine.greedy(checks.PROMPTS[1:3], NEW_TOKENS)  # a planted fault's round may be eager
             [replays] = engine.ask_workers("replays")
         print(f"replays by tokens: {replays}")
         # Each of three rounds decodes for longer than it prefills.

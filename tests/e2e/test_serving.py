@@ -28,9 +28,10 @@ QUESTION = "What is the capital of France?"
 
 
 @pytest.fixture(scope="module")
-def engine(start_engine):
+def engine(start_engine, target):
     settings = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "HWPLUGIN_MLA_BAKEND": "torch"}
-    with start_engine(SMOLLM2, **settings) as engine:
+    flags = ("--max-num-seqs", 8) if target.is_emulated else ()  # or it records graphs for minutes
+    with start_engine(SMOLLM2, *flags, **settings) as engine:
         yield engine
 
 
@@ -75,7 +76,8 @@ def test_an_idle_host_worker_gives_freed_memory_back(engine):
 
 def test_the_log_gives_each_choice_and_warning_once(engine, target):
     assert engine.log.count(f"hwplugin uses its {target.backend} backend: HWPLUGIN_BACKEND=") == 1
-    ours = f"hwplugin uses HWPLUGIN_{target.backend.upper()}_ATTN"
+    chip = "_310P" if target.chip == "310P" else ""
+    ours = f"hwplugin uses HWPLUGIN_{target.backend.upper()}{chip}_ATTN"
     assert engine.log.count(ours) == (0 if target.backend == "cuda" else 1)
     assert engine.log.count("Did you mean HWPLUGIN_MLA_BACKEND?") == 1
 

@@ -10,7 +10,7 @@ _INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
 CONFIG = {
     "quant_method": "compressed-tensors",
     "format": "int-quantized",
-    "ignore": ["lm_head", "re:.*mlp.gate$"],
+    "ignore": ["lm_head", "re:.*mlp.gate$", "re:.*indexer.*"],
     "config_groups": {
         "group_0": {
             "targets": ["Linear"],
@@ -29,7 +29,7 @@ def quantise(model):
     floats = load_file(model / "model.safetensors")
     integers = dict(floats)
     for name, weight in floats.items():
-        if "_proj" in name and name.endswith(".weight"):
+        if "_proj" in name and name.endswith(".weight") and "indexer" not in name:
             scale = weight.abs().amax(1, keepdim=True) / 127
             integers[name] = (weight / scale).round().to(torch.int8)
             integers[f"{name}_scale"] = scale

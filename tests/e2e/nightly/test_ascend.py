@@ -5,7 +5,6 @@ import pytest
 from hwplugin.errors import HwpluginError
 from tests.e2e import npu_checks as checks
 from tests.e2e import parity, w8a8
-from tests.e2e.engine import SMOLLM2
 from tests.e2e.npu_checks import DEEPSEEK, DENSE_OPERATORS, MLA_OPERATORS, MOE_OPERATORS
 
 FLAGS = (*checks.FLAGS, *checks.SMALL_CACHE, "--dtype", "float16")
@@ -65,7 +64,7 @@ def test_variant(start_npu_engine, tiny_model, model, operators):
         (
             DEEPSEEK,
             {"HWPLUGIN_MLA_BACKEND": "torch"},
-            MLA_OPERATORS - {PREFILL, DECODE, "npu_scatter_pa_kv_cache"},
+            checks.PLAIN_MLA_OPERATORS - {PREFILL, DECODE, "npu_scatter_pa_kv_cache"},
             "because HWPLUGIN_MLA_BACKEND=torch",
         ),
     ],
@@ -92,14 +91,17 @@ def test_operators_in_a_step_do_not_grow_with_the_experts(
 
 
 @pytest.mark.parametrize(
-    "flags", [("-tp", 2, "-ep"), ("-tp", 2, "-dcp", 2), ("-pp", 2)], ids=name_of
+    "flags", [("-tp", 1), ("-tp", 2, "-ep"), ("-tp", 2, "-dcp", 2), ("-pp", 2)], ids=name_of
 )
-def test_layout(start_npu_engine, npu, tiny_model, flags):
+def test_layout_eagerly_and_in_graphs(start_npu_engine, npu, tiny_model, flags):
     model = tiny_model(**DEEPSEEK)
-    with start_npu_engine(model, *FLAGS, *flags, devices=2) as engine:
+    with start_npu_engine(model, *FLAGS, *flags, devices=flags[1]) as engine:
+        checks.assert_graph_replay(engine, model)
+        engine.server.request("/reset_prefix_cache", b"")
         checks.assert_parity(engine, model, MLA_OPERATORS)
         if npu.is_emulated and "-tp" in flags:
             checks.assert_steady_decode(engine)
+        checks.assert_stale_lengths_show(engine, model)
 
 
 def test_tensor_parallel_ranks_draw_the_same_tokens(start_npu_engine, tiny_model):
@@ -120,6 +122,8 @@ def test_data_parallel_experts(start_npu_engine, tiny_model, hosts):
     model = tiny_model(**DEEPSEEK)
     flags = ("-dp", 2, "-ep", "--api-server-count", 1)
     with start_npu_engine(model, *FLAGS, *flags, devices=2, host=hosts[0]) as engine:
+        checks.assert_graph_replay(engine, model)
+        engine.server.request("/reset_prefix_cache", b"")
         checks.assert_parity(engine, model, MLA_OPERATORS)
         assert min(engine.metric_by_engine("request_success_total").values()) > 0
 
@@ -134,26 +138,7 @@ def test_one_expert_on_each_device(start_npu_engine, tiny_model):
 def test_w8a8(start_npu_engine, tiny_model, dtype):
     quantised, rounded = w8a8.quantise(tiny_model(**DEEPSEEK))
     with start_npu_engine(quantised, *FLAGS, "--dtype", dtype) as engine:
-        checks.assert_parity(engine, rounded, MLA_OPERATORS | checks.INT8_OPERATORS, "int8")
-
-
-@pytest.mark.parametrize(
-    "flags", [("-tp", 1), ("-tp", 2, "-dcp", 2, "-ep"), ("-pp", 2)], ids=name_of
-)
-def test_graph_replay_of_an_mla_model(start_npu_engine, npu, tiny_model, flags):
-    model = tiny_model(**DEEPSEEK)
-    with start_npu_engine(model, *FLAGS, *flags, devices=flags[1], **GRAPHS) as engine:
-        checks.assert_graph_replay(engine, model)
-        if npu.is_emulated and "-tp" in flags:
-            checks.assert_steady_decode(engine)
-        checks.assert_stale_lengths_show(engine, model)
-
-
-def test_graph_replay_with_data_parallel_experts(start_npu_engine, tiny_model, hosts):
-    model = tiny_model(**DEEPSEEK)
-    flags = ("-dp", 2, "-ep", "--api-server-count", 1)
-    with start_npu_engine(model, *FLAGS, *flags, devices=2, host=hosts[0], **GRAPHS) as engine:
-        checks.assert_graph_replay(engine, model)
+        checks.assert_parity(engine, rounded, checks.with_int8(MLA_OPERATORS), "int8")
 
 
 @pytest.mark.parametrize("model", [LLAMA, DEEPSEEK], ids=["gqa", "mla"])
@@ -175,28 +160,15 @@ def test_a_layer_in_torch_turns_graphs_off(start_npu_engine, tiny_model):
         assert engine.ask_workers("replays") == [{}]
 
 
-def test_smollm2_answers_with_no_flags(start_npu_engine):
-    with start_npu_engine(SMOLLM2, VLLM_WORKER_MULTIPROC_METHOD="spawn") as engine:
-        assert "Paris" in engine.chat(
-            "What is the capital of France?", max_tokens=12, temperature=0
-        )
-        assert "its head size is 64" in engine.log
-
-
-def test_an_a3_chip_serves(start_npu_engine, emulated_npu, tiny_model):
-    model = tiny_model(**LLAMA)
-    with start_npu_engine(model, *FLAGS, **emulated_npu.settings(soc="Ascend910_9391")) as engine:
-        checks.assert_parity(engine, model, DENSE_OPERATORS)
-
-
 @pytest.mark.parametrize(
     ("device", "flags", "message"),
     [
-        ({"soc": "Ascend310P3"}, (), "Ascend310P3 .* is neither an A2 nor an A3"),
-        ({"soc": "Ascend910B"}, (), "Ascend910B .* is neither an A2 nor an A3"),
+        ({"soc": "Ascend310P3", "nnal": False}, (), "needs Huawei's NNAL package"),
+        ({"soc": "Ascend950PR_9599"}, (), "Set HWPLUGIN_ASCEND_950=1"),
+        ({"soc": "Ascend910B"}, (), "910B is none of the chips that hwplugin serves on"),
         ({"devices": 1}, ("-tp", 2), "needs NPU 1 of this node for its own, but 1 are visible"),
     ],
-    ids=["310P", "first generation", "too few"],
+    ids=["310P without NNAL", "950 unasked", "first generation", "too few"],
 )
 def test_hardware_that_cannot_serve(
     start_npu_engine, emulated_npu, tiny_model, device, flags, message

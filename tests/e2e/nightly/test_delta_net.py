@@ -7,11 +7,7 @@ from tests.e2e.npu_checks import PROMPTS
 
 # Their norms add one to their weights, which the fused norms do not take in float32.
 EXPERT_OPERATORS = npu_checks.MOE_OPERATORS - npu_checks.DENSE_OPERATORS | {"npu_swiglu"}
-FUSED_ATTENTION = {"npu_fused_infer_attention_score", "npu_scatter_pa_kv_cache"}
-OPERATORS = {
-    "qwen3_next": EXPERT_OPERATORS | FUSED_ATTENTION | {"npu_rotary_mul"},
-    "qwen3_5_moe_text": EXPERT_OPERATORS | {"npu_rotary_mul"},
-}
+FUSED_ATTENTION = {"npu_fused_infer_attention_score", "npu_scatter_pa_kv_cache", "npu_rotary_mul"}
 # With these states, one page is two blocks of 128 tokens.
 WIDE_STATES = {"linear_key_head_dim": 128, "linear_value_head_dim": 64}
 FLAGS = (*npu_checks.FLAGS, "--max-num-batched-tokens", 256, "--kv-cache-memory-bytes", "256M")
@@ -35,7 +31,7 @@ def test_chunks_prefixes_and_decode(portable, tiny_model, name, changes, flags):
     reference = parity.load_reference(model)
     with portable.start(model, *FLAGS, *flags) as engine:
         assert engine.ask_workers("classes_of", "DeltaNet")[0] == ["TorchDeltaNet"]
-        with portable.expecting(engine, OPERATORS[name]):
+        with portable.expecting(engine, EXPERT_OPERATORS | FUSED_ATTENTION):
             assert portable.gap_on(engine, reference, [*PROMPTS, LONG]) <= portable.tolerance
         assert_a_prefix_is_reused(portable, engine, reference, LONG)
         portable.assert_steady_decode(engine)

@@ -14,6 +14,7 @@ from tests.e2e.quantised import checks, decoded, msmodelslim, written
 from tests.e2e.quantised.recipes import RECIPES
 
 NPU_FLAGS = (*npu_checks.FLAGS, *npu_checks.SMALL_CACHE, "--dtype", "float16")
+W8A8_EXPERTS = MOE_OPERATORS - {"npu_swiglu"} | {"npu_grouped_matmul_swiglu_quant_v2"}
 WEIGHT_ONLY_OPERATORS = MOE_OPERATORS | {"npu_weight_quant_batchmatmul"}
 # Of the mean gap between a decoded model and the one that the tool was given.
 ROUNDING = {"rotated experts": 0.05, "shifted norms": 0.05, "w8a16": 0.05, "w4a8": 0.15}
@@ -68,7 +69,7 @@ def assert_on_an_npu(engine, npu, reference, operators, precision, fault):
 @pytest.mark.parametrize(
     ("name", "layout", "operators", "fault"),
     [
-        ("rotated experts", {"tp": 2, "ep": True}, MOE_OPERATORS, "reverse_weight_scales"),
+        ("rotated experts", {"tp": 2, "ep": True}, W8A8_EXPERTS, "reverse_weight_scales"),
         ("shifted norms", {}, DENSE_OPERATORS, "drop_norm_biases"),
         ("w4a8", {"tp": 2}, MOE_OPERATORS, "swap_nibbles"),
     ],

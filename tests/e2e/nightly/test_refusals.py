@@ -97,6 +97,8 @@ LINES = {
     "embedding files": Line(support.POOLING, config=DENSE, files=EMBEDDING_FILES),
     "generate anyway": Line(None, "--runner generate", config=DENSE, files=EMBEDDING_FILES),
     "float32": Line(support.FLOAT32, "--dtyp float32"),
+    "float16": Line(support.FLOAT16, "--dtype half"),
+    "bfloat16": Line(support.BFLOAT16, "--dtype bfloat16"),
     "w8a8": Line(support.W8A8, config=quantised(MLA, configs.W8A8)),
     "modelslim": Line(support.MODELSLIM, files={"quant_model_description.json": {}}),
     "dummy modelslim": Line(
@@ -107,6 +109,9 @@ LINES = {
     "awq": Line(support.INT4, "--quantization awq_marlin", config=quantised(DENSE, configs.AWQ)),
     "int8 gptq": Line(support.OTHER_QUANTISATION, config=quantised(DENSE, configs.GPTQ, bits=8)),
     "mla cache": Line(support.QUANTISED_MLA_CACHE, "--kv_cache_dtype=fp8"),
+    "int8 cache": Line(
+        support.INT8_SPARSE_CACHE, "--kv-cache-dtype int8_per_token_head", config=SPARSE
+    ),
     "cache": Line(support.QUANTISED_CACHE, "--kv-cache-dtype fp8", config=DENSE),
     "ngram": Line(support.DRAFTS, NGRAM),
     "mtp": Line(support.DRAFTS, MTP),
@@ -140,6 +145,8 @@ LINES = {
     "launch mode": Line(
         support.GRAPHS_WITH_LAUNCH_MODES, settings=GRAPHS | {"TASK_QUEUE_ENABLE": "2"}
     ),
+    "launch mode alone": Line(None, settings={"TASK_QUEUE_ENABLE": "2"}),
+    "stages": Line(support.STAGES_AND_ENGINES, layout="-pp 2"),
     "dcp": Line(support.DCP, layout="-tp 2 -dcp 2"),
     "dense dcp": Line(
         support.DCP_WITHOUT_MLA, layout="-tp 2 -dcp 2", config=DENSE | {"num_key_value_heads": 1}

@@ -48,7 +48,7 @@ def sparse_gap(engine, model):
         (DEEPSEEK, "mtp", ("-tp", 2, "-dcp", 2)),
         (DEEPSEEK_SPARSE | {"index_topk": 512}, "mtp", ()),
         (LLAMA, "ngram", ()),
-        ({"name": "qwen3", "num_hidden_layers": 6}, "eagle3", ()),
+        ({"name": "qwen3", "num_hidden_layers": 8}, "eagle3", ()),
         ({"name": "qwen3_5_moe_text", "num_experts_per_tok": 8}, "mtp", ()),
     ],
     ids=["mla", "mla dcp", "sparse", "gqa ngram", "gqa eagle3", "linear attention"],

@@ -137,7 +137,7 @@ def test_a_replay_that_raises(start_npu_engine, tiny_model):
 
 def test_a_dispatch_that_raises(start_npu_engine, emulated_npu, tiny_model, hosts):
     """The shared experts have run by then."""
-    model = tiny_model(**DEEPSEEK, **WIDE)
+    model = tiny_model(**UNGROUPED)
     settings = emulated_npu.settings(soc=A3)
     settings["NPU_EMULATOR_FAULTS"] = "npu_moe_distribute_dispatch_v2=refuse"
     with start_npu_engine(model, *HALF, *ENGINES, host=hosts[0], **settings) as engine:

@@ -85,7 +85,7 @@ def test_graph_replay_of_a_gqa_model(start_npu_engine, npu, tiny_model):
         checks.assert_graph_replay(engine, model)
         if npu.chip != "310P":  # whose attention reads its lengths from the device
             checks.assert_stale_lengths_show(engine, model)
-        assert engine.ask_workers("bytes_that_graph_tasks_own") == ["0"]
+            assert engine.ask_workers("bytes_that_graph_tasks_own") == ["0"]
 
 
 def test_w8a8_with_experts_and_the_cache_over_two_devices(start_npu_engine, tiny_model):

@@ -7,15 +7,16 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from hwplugin.errors import BadInputError
 
 PREFIX = "HWPLUGIN_"
 MASK = "********"
 AUTO = "auto"
+NO_OVERRIDES: Mapping[str, str] = MappingProxyType({})
 _SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _SHORTEST_SECRET = 6
 _TRUE_WORDS = ("1", "true", "yes", "on", "y", "t")
@@ -94,16 +95,21 @@ class EnvVariable(Generic[Value]):
     sensitive: bool = False
     changes_compiled_code: bool = False
     same_on_all_ranks: bool = False
+    overrides: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+    def under(self, overrides: Mapping[str, str]) -> Self:
+        """As a process would read it that is started with these settings over this one's."""
+        return replace(self, overrides=overrides) if overrides else self
 
     @property
     def text(self) -> str:
         """What the environment holds, without surrounding spaces. Empty means unset."""
-        return os.environ.get(self.name, "").strip()
+        return self.overrides.get(self.name, os.environ.get(self.name, "")).strip()
 
     @property
     def is_set(self) -> bool:
         """Even to nothing, which is how a vendor's library may see it."""
-        return self.name in os.environ
+        return self.name in self.overrides or self.name in os.environ
 
     def get(self) -> Value:
         if not self.text:
@@ -126,7 +132,7 @@ class Speedup(EnvVariable[bool]):
     """The switch of one of Ascend's faster paths. Unset, it follows HWPLUGIN_ASCEND_SPEEDUPS."""
 
     def get(self) -> bool:
-        return super().get() and (bool(self.text) or ASCEND_SPEEDUPS.get())
+        return super().get() and (bool(self.text) or ASCEND_SPEEDUPS.under(self.overrides).get())
 
     @property
     def is_forced(self) -> bool:
@@ -360,8 +366,18 @@ RAY_JOB_CONFIG_JSON_ENV_VAR = _text(
 )
 VLLM_PP_LAYER_PARTITION = _text(
     "VLLM_PP_LAYER_PARTITION",
-    "The layers of each pipeline stage. The ranks check that they agree on it.",
+    "The layers of each pipeline stage. The planner follows it, and the ranks check that they "
+    "agree on it.",
     same_on_all_ranks=True,
+)
+VLLM_ALLOW_LONG_MAX_MODEL_LEN = _text(
+    "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
+    "With the value 1 or true, vLLM and the planner take a --max-model-len beyond the model's.",
+)
+VLLM_MLA_DISABLE = _text(
+    "VLLM_MLA_DISABLE",
+    "With the value 1, vLLM caches whole keys and values for an MLA model, and the planner "
+    "counts those.",
 )
 VLLM_USE_DIRECT_DCP_A2A = _text(
     "VLLM_USE_DIRECT_DCP_A2A",

@@ -138,9 +138,19 @@ MOVED = MappingProxyType(
         "patch.worker:LAYERS": "patch.catalogue:LAYERS",
         "patch.worker:LINEAR_KERNELS": "patch.catalogue:LINEAR_KERNELS",
         "patch.worker:PATCHES": "patch.catalogue:WORKER_PATCHES",
+        "topology.estimates.memory:ACTIVATIONS_AT_TOKENS": (
+            "topology.estimates.overhead:ACTIVATIONS_AT_TOKENS"
+        ),
+        "topology.estimates.memory:ACTIVATIONS_GIB": "topology.estimates.overhead:ACTIVATIONS_GIB",
+        "topology.estimates.memory:COLLECTIVES_GIB": "hardware.cuda:COLLECTIVES_GIB",
         "topology.estimates.memory:CUDA_RESERVE_GIB": "hardware.cuda:CUDA_RESERVE_GIB",
+        "topology.estimates.memory:EXPERT_WORKSPACE_GIB": (
+            "topology.estimates.overhead:EXPERT_WORKSPACE_GIB"
+        ),
+        "topology.estimates.memory:GATHERED_COPIES": "topology.estimates.overhead:GATHERED_COPIES",
         "topology.estimates.memory:HOST_PROCESS_GIB": "hardware.host:HOST_PROCESS_GIB",
         "topology.estimates.memory:PROFILED_UTILIZATION": "hardware.ascend:PROFILED_UTILIZATION",
+        "topology.estimates.memory:RUNTIME_GIB": "hardware.cuda:RUNTIME_GIB",
         "topology.support:ASCEND": "hardware.records:Backend.ASCEND",
         "topology.support:ASCEND_BLOCK_SIZE": "hardware.ascend:BLOCK_SIZE",
         "topology.support:ASCEND_MAX_CACHE_ELEMENTS": "hardware.ascend:MAX_CACHE_ELEMENTS",

@@ -12,7 +12,7 @@ from hwplugin.errors import BadInputError
 from hwplugin.launch.plan import DEFAULT_PORT, make_plan, save_plan
 from hwplugin.topology import planner
 from hwplugin.topology.judge import Judge, Verdict
-from hwplugin.topology.models.config import CONFIG_FILE, ModelFiles
+from hwplugin.topology.models.config import CONFIG_FILE, SERVED_FILES, ModelFiles
 from hwplugin.topology.planner import Objective
 from hwplugin.topology.serving.layout import MAX_DEVICES, Layout
 
@@ -89,6 +89,7 @@ def rank_layouts(
     surveyed = planner.survey(judge, question.wishes())
     ranked = planner.rank(surveyed, objective)
     if ranked and output:
+        port = (question.line.port or port) if port == DEFAULT_PORT else port
         _save(files, judge, ranked[0], question.serve_arguments(), port, output)
     return Ranking(
         judge,
@@ -136,13 +137,14 @@ def _verify(
             folder = Path(scratch)
             (folder / CONFIG_FILE).write_text(json.dumps(files.read()))
         arguments = question.serve_arguments()
-        return verify(folder, judge.cluster.device, layout, arguments, trust_remote_code)
+        variables = question.line.environment
+        return verify(folder, judge.cluster.device, layout, arguments, trust_remote_code, variables)
 
 
 def _save(
     files: ModelFiles, judge: Judge, best: Verdict, arguments: list[str], port: int, output: Path
 ) -> None:
-    if files.config_path.name != CONFIG_FILE:
+    if files.config_path.name not in SERVED_FILES:
         raise BadInputError(
             f"vllm serve reads a folder's {CONFIG_FILE}, not {files.config_path.name}.",
             "Name the model's folder or its hub id.",

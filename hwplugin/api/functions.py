@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from hwplugin.api.answers import judge_layout, rank_layouts
+from hwplugin.api.pasted import with_line
 from hwplugin.api.question import Question, as_path
 from hwplugin.api.results import CheckResult, PlanResult
 from hwplugin.errors import BadInputError
@@ -65,7 +66,7 @@ def plan(
 
 
 def _question(model: str | Path, device: str | Path, options: Mapping[str, object]) -> Question:
-    known = [field.name for field in fields(Question)]
+    known = [field.name for field in fields(Question) if field.name != "line"]
     for name in sorted(options.keys() - known):
         close = difflib.get_close_matches(name, known, n=1)
         hint = f"Did you mean {close[0]}? " if close else ""
@@ -74,4 +75,4 @@ def _question(model: str | Path, device: str | Path, options: Mapping[str, objec
             f"{hint}A layout is tp, pp, dp, dcp and ep. Give vLLM's other flags as a list in "
             "`arguments`.",
         )
-    return Question(model, device, **options)  # type: ignore[arg-type]  # it checks them itself
+    return with_line(Question(model, device, **options))  # type: ignore[arg-type]  # it checks them

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hwplugin.errors import BadInputError
@@ -37,8 +37,20 @@ _SERVE_OPTIONS = (
 
 
 @dataclass(frozen=True)
+class Line:
+    """What a pasted `vllm serve` line says that no flag of the commands does."""
+
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+    port: int | None = None
+    left_out: tuple[str, ...] = ()  # its flags on where the ranks run
+
+
+@dataclass(frozen=True)
 class Question:
-    """Each field is a flag of the commands. `arguments` are the words after their `--`."""
+    """Each field but `line` is a flag of the commands. `arguments` are further flags of vLLM's.
+
+    `hwplugin.api.pasted.with_line` makes such a question of one that holds a whole command line.
+    """
 
     model: str | Path
     device: str | Path
@@ -65,6 +77,7 @@ class Question:
     speculative_config: str | Mapping[str, object] | None = None
     language_model_only: bool = False
     weights: str | None = None
+    line: Line = field(default_factory=Line, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in _COUNTS:
@@ -83,20 +96,24 @@ class Question:
             )
 
     def serve_arguments(self) -> list[str]:
+        return self.own_arguments() + self.passed_on()
+
+    def own_arguments(self) -> list[str]:
         words = []
         for name in _SERVE_OPTIONS:
             if (value := getattr(self, name)) is not None:
                 words += [f"--{name.replace('_', '-')}", _as_word(value)]
         if self.language_model_only:
             words.append("--language-model-only")
-        return words + self._passed_on()
+        return words
 
     def options(self) -> Options:
-        refuse_planned_options(self._passed_on())
-        return read_options(self.serve_arguments())
+        refuse_planned_options(self.passed_on())
+        return replace(read_options(self.serve_arguments()), environment=self.line.environment)
 
     def files(self) -> ModelFiles:
-        return find_model(str(self.model), self.options().revision)
+        options = self.options()
+        return find_model(str(self.model), options.revision, options.quantization)
 
     def wishes(self) -> Wishes:
         redundant = self.options().eplb_config
@@ -121,7 +138,7 @@ class Question:
         model = read_model(config)
         return Judge(model, options, cluster, self.nodes_per_replica, self.replicas)
 
-    def _passed_on(self) -> list[str]:
+    def passed_on(self) -> list[str]:
         return [_as_word(word) for word in self.arguments or ()]
 
     def _fabric(self, device: Device) -> Fabric:

@@ -50,7 +50,8 @@ def build_app(wanted: str | None = None) -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     for name in [wanted] if wanted in COMMANDS else COMMANDS:
-        app.command()(pkgutil.resolve_name(f"{__name__}.{name}:{name}"))
+        command = pkgutil.resolve_name(f"{__name__}.{name}:{name}")
+        app.command(cls=getattr(command, "command_class", None))(command)
     if wanted not in COMMANDS:
         bench = typer.Typer(help="Measure speed and memory.", no_args_is_help=True)
         for name in BENCHMARKS:

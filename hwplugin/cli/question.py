@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from hwplugin.api import question as api
+from hwplugin.api.pasted import not_saved, with_line
 from hwplugin.api.question import MAX_DEVICES_PER_NODE
+from hwplugin.cli.pasting import ServeFlagsCommand, read_stdin
 from hwplugin.topology.models.wished import FORMATS
 from hwplugin.topology.serving.layout import MAX_DEVICES
 
@@ -31,10 +34,16 @@ def _option(panel: str, help: str, *names: str) -> Any:
 class Question(api.Question):
     """The same fields, with what the command line needs to know about each."""
 
-    model: Annotated[str, typer.Argument(help="A hub id, a model folder or a config.json.")]
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A hub id, a model folder or a config.json. It may be left out "
+            "before `-- vllm serve MODEL ...`, with --config, or with such a line on stdin."
+        ),
+    ]
     device: Annotated[str, _option(_CLUSTER, "A name from `hwplugin devices`, or a device file.")]
     arguments: Annotated[
-        list[str] | None, typer.Argument(help="After --, more arguments for vllm serve.")
+        list[str] | None, typer.Argument(help="Any flags of vllm serve, or after -- a whole line.")
     ] = None
     nodes: Annotated[int | None, _count(_CLUSTER)] = None
     devices_per_node: Annotated[
@@ -84,14 +93,20 @@ class Question(api.Question):
 
 def asks_a_question(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command all of Question's flags, which reach it as its first argument."""
-    shared = inspect.signature(Question).parameters
+    shared = dict(inspect.signature(Question).parameters)
+    del shared["line"]
     own = list(inspect.signature(command).parameters.values())[1:]
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        command(Question(**{name: values.pop(name) for name in shared}), **values)
+        question = with_line(Question(**{name: values.pop(name) for name in shared}), read_stdin)
+        command(question, **values)
+        if values.get("output"):
+            for sentence in not_saved(question):
+                print(f"warning: {sentence}", file=sys.stderr)
 
     parameters = sorted([*shared.values(), *own], key=lambda parameter: parameter.kind)
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {one.name: one.annotation for one in (*shared.values(), *own)}
+    run.command_class = ServeFlagsCommand  # type: ignore[attr-defined]
     return run

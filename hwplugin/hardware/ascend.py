@@ -20,6 +20,9 @@ from hwplugin.hardware.records import (
 
 SIGNS = Signs("dev/davinci[0-9]*", pci_vendor="0x19e5", pci_class_prefix="0x12")
 PROFILED_UTILIZATION = 0.92  # vLLM's default where it does not size the cache by measuring
+# Rounded from vllm-ascend's start-up logs.
+RUNTIME_GIB = 0.4
+GROUP_COLLECTIVES_GIB = 0.9  # of the TP group, and again of the experts'
 
 # From the contracts of Huawei's attention operators.
 BLOCK_SIZE = 128
@@ -164,6 +167,10 @@ RECORD = BackendRecord(
     ),
     memory=MemoryUse(
         default_utilization=PROFILED_UTILIZATION,
+        runtime_gib=RUNTIME_GIB,
+        island_collectives_gib=GROUP_COLLECTIVES_GIB,
+        pcie_collectives_gib=GROUP_COLLECTIVES_GIB,
+        expert_collectives_gib=GROUP_COLLECTIVES_GIB,
         expert_slice_tokens=EXPERT_SLICE_TOKENS,
         context_chunk_rows=CONTEXT_CHUNK_ROWS,
     ),

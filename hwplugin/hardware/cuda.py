@@ -9,6 +9,10 @@ from hwplugin.hardware.records import Backend, BackendRecord, Chip, MemoryUse, S
 SIGNS = Signs("dev/nvidia[0-9]*", pci_vendor="0x10de", pci_class_prefix="0x03")
 # At a utilisation near 1, the CUDA context and vLLM's margin come out of the budget.
 CUDA_RESERVE_GIB = 2
+# Rounded from published start-up logs. NCCL keeps far more buffers on NVLink than on PCIe.
+RUNTIME_GIB = 0.6
+COLLECTIVES_GIB = 1.8
+PCIE_COLLECTIVES_GIB = 0.5
 
 GPU = Chip(
     name="GPU",
@@ -45,7 +49,13 @@ RECORD = BackendRecord(
         # A plan's ids are nvidia-smi's, and CUDA would count the fastest card first.
         defaults=((envs.CUDA_DEVICE_ORDER.name, "PCI_BUS_ID"),),
     ),
-    memory=MemoryUse(default_utilization=1, reserve_gib=CUDA_RESERVE_GIB),
+    memory=MemoryUse(
+        default_utilization=1,
+        reserve_gib=CUDA_RESERVE_GIB,
+        runtime_gib=RUNTIME_GIB,
+        island_collectives_gib=COLLECTIVES_GIB,
+        pcie_collectives_gib=PCIE_COLLECTIVES_GIB,
+    ),
     platform_class="hwplugin.backends.cuda.platform.CudaPlatform",
     patches="hwplugin.backends.cuda.patches",
     selftest_items="hwplugin.diagnostics.selftest.kernels:ON_CUDA",

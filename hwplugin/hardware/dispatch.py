@@ -6,7 +6,7 @@ go by this module.
 
 import bisect
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from hwplugin import envs
@@ -72,9 +72,11 @@ class Dispatch:
             and traffic.experts % traffic.ranks == 0
         )
 
-    def buffer_for(self, traffic: Traffic, step_tokens: int) -> Buffer | None:
+    def buffer_for(
+        self, traffic: Traffic, step_tokens: int, overrides: Mapping[str, str] = envs.NO_OVERRIDES
+    ) -> Buffer | None:
         """For decode steps of up to `step_tokens` on a rank. None where nothing is dispatched."""
-        switch = envs.ASCEND_DISPATCH
+        switch = envs.ASCEND_DISPATCH.under(overrides)
         if not (switch.get() and self.takes(traffic) and (switch.is_forced or self.pays(traffic))):
             return None
 
@@ -82,7 +84,7 @@ class Dispatch:
             return math.ceil(self.buffer_bytes(traffic, tokens) / MIB)
 
         wanted = max(USUAL_BUFFER_MIB, mib(min(step_tokens, self.most_tokens)))
-        size = envs.HCCL_BUFFSIZE.get() or min(wanted, MOST_BUFFER_MIB)
+        size = envs.HCCL_BUFFSIZE.under(overrides).get() or min(wanted, MOST_BUFFER_MIB)
         fitting = bisect.bisect(range(1, self.most_tokens + 1), size, key=mib)
         return Buffer(size, fitting) if fitting else None
 

@@ -58,8 +58,10 @@ class Chip:
         levels = (level for level, abilities in self.support.items() if ability in abilities)
         return next(levels, self.otherwise)
 
-    def missing_opt_in(self) -> UnsupportedError | None:
-        if self.opt_in is None or self.opt_in.get():
+    def missing_opt_in(
+        self, overrides: Mapping[str, str] = envs.NO_OVERRIDES
+    ) -> UnsupportedError | None:
+        if self.opt_in is None or self.opt_in.under(overrides).get():
             return None
         return UnsupportedError(
             f"hwplugin serves on the {self.name} only if asked to, since less is known of it.",
@@ -115,6 +117,11 @@ class MemoryUse:
     reserve_gib: float = 0  # what no utilisation gives them
     is_shared: bool = False  # a node's workers have one memory between them
     fixed_overhead_gib: float | None = None  # None where it grows with the step's tokens
+    runtime_gib: float = 0  # of the vendor's libraries, in every worker
+    # The buffers of collectives, by the link between the devices, and those of the experts' group.
+    island_collectives_gib: float = 0
+    pcie_collectives_gib: float = 0
+    expert_collectives_gib: float = 0
     cache_share: float = 1  # of what is free
     most_cache_bytes: int | None = None  # by default, of all of a node's workers
     # Where the backend bounds its own scratch memory: the tokens that an expert layer works on at

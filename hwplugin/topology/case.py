@@ -1,11 +1,14 @@
 """One layout of one model on one kind of device, and what vLLM derives from them."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from types import MappingProxyType
 
+from hwplugin import envs
 from hwplugin.hardware.catalogue import record_of
 from hwplugin.hardware.records import WEIGHT_ONLY_MATMUL, BackendRecord, Chip
 from hwplugin.topology.models import converted, modelslim
-from hwplugin.topology.models.model import Experts, Matrix, Model, Split
+from hwplugin.topology.models.model import Experts, Matrix, Model, Split, Stage
 from hwplugin.topology.models.quantisation import OUTPUT_HEAD, Format, Scheme, ceil_div
 from hwplugin.topology.serving.layout import Layout
 from hwplugin.topology.serving.options import PACKED_ON_SM120, Options
@@ -16,6 +19,9 @@ AMPERE, HOPPER, BLACKWELL, WORKSTATION_BLACKWELL = 8, 9, 10, 12  # major compute
 VOCAB_PADDING = 64
 BYTE_BITS = 8
 FP8_TRITON_CAPABILITY = 89
+BFLOAT16_CAPABILITY = 80
+FP8_BLOCK = 128
+_DTYPE_NAMES = MappingProxyType({"half": "float16", "float": "float32"})
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,9 @@ class Case:
     @property
     def wants_graphs(self) -> bool:
         switch = self.hardware.graphs_switch
-        return switch is not None and asks_for_graphs(switch) and not self.options.enforce_eager
+        if switch is None or self.options.enforce_eager:
+            return False
+        return asks_for_graphs(switch.under(self.options.environment))
 
     @property
     def replays_graphs(self) -> bool:
@@ -60,7 +68,8 @@ class Case:
         switch = self.hardware.prolog_switch
         is_bfloat16 = self.options.dtype in ("auto", "bfloat16")
         fits = self.model.is_mla and self.model.hidden in self.hardware.prolog_hidden_sizes
-        return switch is not None and switch.get() and is_bfloat16 and fits
+        is_on = switch is not None and switch.under(self.options.environment).get()
+        return is_on and is_bfloat16 and fits
 
     @property
     def holds_floats(self) -> bool:
@@ -94,9 +103,48 @@ class Case:
         return self.capability and self.capability // 10
 
     @property
+    def has_bfloat16(self) -> bool:
+        """By a GPU's capability. The capability table says it of other chips."""
+        return self.capability is None or self.capability >= BFLOAT16_CAPABILITY
+
+    @cached_property
+    def dtype(self) -> str:
+        """With `auto`, vLLM takes the narrowest type that both the card and the model allow."""
+        asked, model = self.options.dtype, self.model
+        if asked != "auto":
+            return _DTYPE_NAMES.get(asked, asked)
+        if not model.overflows_float16 and (model.dtype == "float16" or not self.has_bfloat16):
+            return "float16"
+        return "bfloat16" if self.has_bfloat16 else "float32"
+
+    @property
     def dtype_bytes(self) -> int:
-        """With `auto`, vLLM halves a float32 checkpoint."""
-        return 4 if self.options.dtype in ("float", "float32") else 2
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def allows_long_context(self) -> bool:
+        text = envs.VLLM_ALLOW_LONG_MAX_MODEL_LEN.under(self.options.environment).get()
+        return text.lower() in ("1", "true")
+
+    @property
+    def layer_partition(self) -> list[int] | None:
+        """The layers of each stage, if a variable names them. Empty if it names no numbers."""
+        if self.layout.pp == 1:
+            return None
+        text = envs.VLLM_PP_LAYER_PARTITION.under(self.options.environment).get()
+        try:
+            return [int(count) for count in text.split(",")] if text else None
+        except ValueError:
+            return []
+
+    def stages(self) -> list[Stage]:
+        partition = self.layer_partition or ()
+        return self.model.stages(self.layout.pp, self.options.has_drafts, partition)
+
+    @property
+    def pads_expert_blocks(self) -> bool:
+        """Experts that are quantised as they load can be padded to whole blocks."""
+        return self.model.quantisation == "fp8_per_block"
 
     @property
     def cache_dtype(self) -> str:
@@ -164,6 +212,8 @@ class Case:
         """What the card's default kernel pads an expert's shard and its hidden size to."""
         if experts.scheme is None:
             return {HOPPER: 32, BLACKWELL: 128}.get(self.generation or 0, 1), 1
+        if self.pads_expert_blocks:
+            return FP8_BLOCK, FP8_BLOCK
         if experts.scheme.format is Format.MXFP4:
             return (64, 1) if self.generation == HOPPER else (128, 256)
         is_trtllm = experts.scheme.format is Format.NVFP4 and self.generation == BLACKWELL

@@ -1,6 +1,8 @@
 """Reads the files that users hand us: configs, device files, plans and pasted tool output."""
 
 import json
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +12,7 @@ from hwplugin.errors import BadInputError
 
 MAX_FILE_MIB = 16
 MAX_NESTING = 32
+STDIN = Path("/dev/stdin")
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -18,13 +21,24 @@ def read_bytes(path: Path, kind: str, most_mib: int = MAX_FILE_MIB) -> bytes:
     """`kind` says what the file should be, such as "a saved plan"."""
     limit = most_mib << 20
     try:
-        with path.open("rb") as file:
+        # Opening /dev/stdin fails where it is a socket, as under ssh or a service manager.
+        with (
+            nullcontext(sys.stdin.buffer)
+            if path == STDIN and sys.stdin
+            else path.open("rb") as file
+        ):
             content = file.read(limit + 1)
     except OSError as error:
         raise BadInputError(f"Cannot read {path}: {error.strerror}.", f"Name {kind}.") from None
+    except ValueError:
+        raise BadInputError(f"{str(path)!r} is no file's name.", f"Name {kind}.") from None
     if len(content) > limit:
         raise BadInputError(f"{path} is larger than {most_mib} MiB.", f"Name {kind}.")
     return content
+
+
+def read_text(path: Path, kind: str, most_mib: int = MAX_FILE_MIB) -> str:
+    return read_bytes(path, kind, most_mib).decode("utf-8-sig", errors="replace")
 
 
 def read_json(path: Path, kind: str, most_mib: int = MAX_FILE_MIB) -> dict[str, Any]:

@@ -92,7 +92,7 @@ class Judge:
             return Verdict(placement, problems, warnings)
 
         if layout.pp not in self._stages:
-            self._stages[layout.pp] = self.model.stages(layout.pp, self.options.has_drafts)
+            self._stages[layout.pp] = case.stages()
         weights = self._layer_weights(case)
         workers = placement.share_size * min(placement.replicas, placement.side_by_side)
         memory = estimate_memory(case, device, self._stages[layout.pp], weights, workers)

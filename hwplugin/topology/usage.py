@@ -4,10 +4,12 @@ The planner fills this record from a model's config and the flags, and the engin
 config. Each feature's predicate reads nothing else, so the two cannot judge it differently.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from hwplugin import envs
+from hwplugin.envs import NO_OVERRIDES
 
 DEFAULT_ALL_TO_ALL = "allgather_reducescatter"
 INT8_CACHE = "int8_per_token_head"
@@ -30,13 +32,14 @@ class Drafts:
     has_own_sampling: bool = False  # any option on how drafts are sampled or verified
 
 
-def _has_launch_mode() -> bool:
-    return envs.TASK_QUEUE_ENABLE.get() == "2" or envs.ASCEND_LAUNCH_BLOCKING.get() == "1"
+def has_launch_mode(overrides: Mapping[str, str] = NO_OVERRIDES) -> bool:
+    queue_level = envs.TASK_QUEUE_ENABLE.under(overrides).get()
+    return queue_level == "2" or envs.ASCEND_LAUNCH_BLOCKING.under(overrides).get() == "1"
 
 
 def asks_for_graphs(switch: envs.Speedup) -> bool:
     """A launch mode that rules them out wins, unless they were asked for by name."""
-    return switch.is_forced or (switch.get() and not _has_launch_mode())
+    return switch.is_forced or (switch.get() and not has_launch_mode(switch.overrides))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,4 +90,4 @@ class Usage:
 
     mla_kernels: str = field(default_factory=envs.MLA_BACKEND.get)
     dcp_merge: str = field(default_factory=envs.DCP_MERGE.get)
-    has_launch_mode: bool = field(default_factory=_has_launch_mode)
+    has_launch_mode: bool = field(default_factory=has_launch_mode)

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,12 @@ BUILDER = "hwplugin.diagnostics.meta_device.meta_build:build_all"
 IMPORT_SECONDS = 300
 SECONDS_PER_STAGE = 60
 DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
+# Of a pasted line's variables, only these reach the builder. Others could make it run code.
+PASSED_VARIABLES = (
+    envs.VLLM_ALLOW_LONG_MAX_MODEL_LEN.name,
+    envs.VLLM_MLA_DISABLE.name,
+    envs.VLLM_PP_LAYER_PARTITION.name,
+)
 NO_VERDICT = "That says nothing about the layout; check it without --verify."
 
 
@@ -46,13 +52,18 @@ def verify(
     layout: Layout,
     serve_arguments: Sequence[str],
     trust_remote_code: bool = False,
+    variables: Mapping[str, str] | None = None,
 ) -> Verification:
     """A refusal by vLLM is a result. A failure of the check itself raises."""
-    return verify_many([Case(folder, layout, serve_arguments)], device, trust_remote_code)[0]
+    case = Case(folder, layout, serve_arguments)
+    return verify_many([case], device, trust_remote_code, variables)[0]
 
 
 def verify_many(
-    cases: Sequence[Case], device: Device, trust_remote_code: bool = False
+    cases: Sequence[Case],
+    device: Device,
+    trust_remote_code: bool = False,
+    variables: Mapping[str, str] | None = None,
 ) -> list[Verification]:
     """One process builds them all, as its imports take longer than a build."""
     with tempfile.TemporaryDirectory(prefix="hwplugin-verify-") as name:
@@ -66,6 +77,9 @@ def verify_many(
         request = (device.model_dump(), trust_remote_code, commands)
         seconds = IMPORT_SECONDS + SECONDS_PER_STAGE * sum(case.layout.pp for case in cases)
         settings = _isolate(device, scratch)
+        settings |= {
+            name: text for name, text in (variables or {}).items() if name in PASSED_VARIABLES
+        }
         try:
             answers = call_isolated(BUILDER, *request, seconds=seconds, settings=settings)
         except NoAnswerError as error:

@@ -17,12 +17,6 @@ if TYPE_CHECKING:
 
 logger = init_logger(f"vllm.{__name__}")
 
-# What a command line for a GPU may give to --quantization.
-_VLLM_NAMES = (
-    *("fp8", "compressed-tensors", "moe_wna16"),
-    *(name.format(kind) for kind in ("gptq", "awq") for name in ("{}", "auto_{}", "{}_marlin")),
-)
-
 
 class ConvertedConfig(IntegerConfig):
     """The loader describes the layers to it, once the files are there."""
@@ -40,7 +34,7 @@ class ConvertedConfig(IntegerConfig):
         weights = converted.weights_of(Section(hf_quant_cfg))
         decodes = record_of(current_platform.hwplugin_backend).decodes_weights
         is_ours = weights in converted.FORMATS or (decodes and weights is Weights.DYNAMIC_W8A8)
-        is_wanted = user_quant in (None, converted.METHOD, *_VLLM_NAMES)
+        is_wanted = user_quant in (None, converted.METHOD, *converted.VLLM_NAMES)
         return converted.METHOD if is_ours and is_wanted else None
 
     def get_name(self) -> str:

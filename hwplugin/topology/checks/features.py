@@ -2,9 +2,11 @@
 
 from types import MappingProxyType
 
+from hwplugin import envs
 from hwplugin.topology import support
 from hwplugin.topology.case import Case, Problem
 from hwplugin.topology.checks import merges
+from hwplugin.topology.checks.formats import check_formats
 from hwplugin.topology.models import converted, modelslim
 from hwplugin.topology.serving.options import (
     DEFAULT_DRAFT_SAMPLING,
@@ -18,6 +20,7 @@ from hwplugin.topology.usage import (
     Drafts,
     Usage,
     Weights,
+    has_launch_mode,
 )
 
 # vLLM replaces these with its default. Only on B200 and B300 nodes does `auto` mean another.
@@ -31,7 +34,8 @@ def check_backend(case: Case) -> list[Problem]:
         Problem("backend", f"{feature.refusal(case.backend, case.chip)} {feature.remedy}")
         for feature in support.refused(usage_of(case), case.chip)
     ]
-    if refusal := case.chip.missing_opt_in():
+    problems += check_formats(case)
+    if refusal := case.chip.missing_opt_in(case.options.environment):
         problems.append(Problem("backend", str(refusal)))
     if case.converts and (cause := converted.load_format_objection(case.options.load_format)):
         problems.append(Problem("backend", f"{cause} {modelslim.LOAD_FORMAT_REMEDY}"))
@@ -92,6 +96,9 @@ def usage_of(case: Case) -> Usage:
         eplb_communicator=options.eplb_communicator,
         all2all_backend=_all_to_all(options.all2all_backend),
         has_micro_batches=options.has_micro_batches,
+        mla_kernels=envs.MLA_BACKEND.under(options.environment).get(),
+        dcp_merge=envs.DCP_MERGE.under(options.environment).get(),
+        has_launch_mode=has_launch_mode(options.environment),
     )
 
 

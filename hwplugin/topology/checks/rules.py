@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from hwplugin import envs
 from hwplugin.topology.case import (
     AMPERE,
     FP8_TRITON_CAPABILITY,
@@ -137,6 +138,13 @@ def _pipeline(case: Case) -> Iterator[Problem]:
     if pp > layers:
         message = f"PP {pp} is more than the {layers} layers, so a stage would have none."
         yield Problem("pipeline", message, is_certain=False)
+    counts = case.layer_partition
+    if counts is not None and (len(counts) != pp or sum(counts) != layers or min(counts) < 0):
+        message = (
+            f"{envs.VLLM_PP_LAYER_PARTITION.name} must give {pp} numbers, one for each stage, "
+            f"that add up to the {layers} layers."
+        )
+        yield Problem("pipeline", message, is_certain=False)
 
 
 def _context_parallel(case: Case) -> Iterator[Problem]:
@@ -164,6 +172,10 @@ def _context_parallel(case: Case) -> Iterator[Problem]:
 
 
 def _sparse_attention(case: Case) -> Iterator[Problem]:
+    if case.model.is_sparse and not case.model.is_mla and case.options.disables_mla:
+        message = f"Sparse attention needs MLA. Unset {envs.VLLM_MLA_DISABLE.name}."
+        yield Problem("sparse_mla", message, is_certain=False)
+        return
     if case.model.is_sparse and case.layout.dcp > 1 and case.hardware.sparse_dcp_warning:
         yield Problem(SLOW_KERNEL, case.hardware.sparse_dcp_warning, is_warning=True)
     if not case.model.is_sparse or not case.hardware.has_vllms_kernels:
@@ -226,5 +238,11 @@ def _context(case: Case) -> Iterator[Problem]:
     asked, most = case.options.max_model_len or 0, case.model.context
     if asked > most:
         message = f"--max-model-len {asked} is more than the model's {most} positions."
-        message += " --hf-overrides, after --, can extend them."
-        yield Problem("context", message, is_certain=False)
+        if case.allows_long_context:
+            message += " vLLM starts, but may give nonsense or fail beyond them."
+        else:
+            message += (
+                " --hf-overrides can extend them, and "
+                f"{envs.VLLM_ALLOW_LONG_MAX_MODEL_LEN.name}=1 lifts this rule."
+            )
+        yield Problem("context", message, is_warning=case.allows_long_context, is_certain=False)

@@ -71,6 +71,8 @@ def _routed(case: Case, experts: Experts, scheme: Scheme) -> Iterator[Problem]:
     shard, ranks = case.expert_shard(experts), case.layout.expert_ranks
     if case.layout.ep or ranks == 1 or experts.width % ranks or scheme.format is Format.MXFP4:
         return
+    if case.pads_expert_blocks:
+        return
     unit = W4A8_ALIGNMENT if scheme.format is Format.W4A8 else scheme.group
     width = f"An expert's shard is {experts.width} / {ranks} = {shard} wide"
     splits, remedy = f"{width}, which splits {_unit(scheme, unit)}", "-ep keeps experts whole."

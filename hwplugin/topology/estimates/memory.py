@@ -9,6 +9,7 @@ from hwplugin.hardware.dispatch import Buffer
 from hwplugin.topology.case import Case
 from hwplugin.topology.estimates import scratch
 from hwplugin.topology.estimates.cache import Paging, paging
+from hwplugin.topology.estimates.overhead import overhead_bytes
 from hwplugin.topology.estimates.weights import LayerWeights, stage_bytes
 from hwplugin.topology.machines.devices import GIB, Device
 from hwplugin.topology.models.model import Stage
@@ -16,13 +17,6 @@ from hwplugin.topology.serving.options import LONGEST_THAT_FITS
 
 USEFUL_CONTEXT = 4096  # a layout that holds less does not fit, unless less was asked for
 
-# Rounded from published start-up logs. See docs/planner.md.
-RUNTIME_GIB = 0.6
-ACTIVATIONS_GIB, ACTIVATIONS_AT_TOKENS = 1.6, 8192
-COLLECTIVES_GIB = 1.8
-EXPERT_WORKSPACE_GIB = 3.4
-GRAPHS_GIB = 0.3  # assumed, where graphs are ours. The figures above hold those of vLLM.
-GATHERED_COPIES = 4  # of the other engines' tokens, in an expert layer under DP
 LEAST_OVERHEAD, MOST_OVERHEAD = 0.4, 1.5  # of the typical figure
 
 __getattr__ = moved.old_names(__name__)
@@ -80,20 +74,29 @@ def batch_tokens(case: Case, device: Device) -> int:
         return case.options.max_num_batched_tokens
     if device.memory_gib >= 160:
         return 16_384
-    return 8192 if device.memory_gib >= 70 and "a100" not in device.name else 2048
+    return 8192 if _has_large_batches(device) else 2048
+
+
+def batch_requests(case: Case, device: Device) -> int:
+    """Likewise."""
+    return case.options.max_num_seqs or (1024 if _has_large_batches(device) else 256)
+
+
+def _has_large_batches(device: Device) -> bool:
+    return device.memory_gib >= 70 and "a100" not in device.name
 
 
 def dispatch_buffer(case: Case, device: Device) -> Buffer | None:
-    """For as many requests as vLLM allows a server by default, unless the options say."""
-    return scratch.dispatch_buffer(
-        case, case.options.max_num_seqs or (1024 if device.memory_gib >= 70 else 256)
-    )
+    return scratch.dispatch_buffer(case, batch_requests(case, device))
 
 
 def most_context(case: Case) -> int:
+    context = case.model.context
+    if case.allows_long_context:
+        context = max(context, case.options.max_model_len or 0)
     if most := case.chip.limits.most_context:
-        return min(case.model.context, most * case.layout.dcp)
-    return case.model.context
+        return min(context, most * case.layout.dcp)
+    return context
 
 
 def estimate_memory(
@@ -105,7 +108,8 @@ def estimate_memory(
     offload = int(case.options.cpu_offload_gb * GIB)
     budget = _budget(case, total)
     buffer = dispatch_buffer(case, device)
-    overhead = _overhead(case, tokens) + (buffer.device_bytes if buffer else 0)
+    overhead = overhead_bytes(case, device, tokens, min(tokens, batch_requests(case, device)))
+    overhead += buffer.device_bytes if buffer else 0
     room = budget - overhead
     pools = []
     for stage in stages:
@@ -147,22 +151,6 @@ def _budget(case: Case, total: int) -> int:
         return total
     utilization = case.options.gpu_memory_utilization or use.default_utilization
     return min(int(total * utilization), total - int(use.reserve_gib * GIB))
-
-
-def _overhead(case: Case, tokens: int) -> int:
-    if fixed_gib := case.hardware.memory.fixed_overhead_gib:
-        return int(fixed_gib * GIB)
-    has_experts = bool(case.model.experts)
-    layout = case.layout
-    has_vllms_workspace = has_experts and case.hardware.memory.expert_slice_tokens is None
-    growing = ACTIVATIONS_GIB + EXPERT_WORKSPACE_GIB * has_vllms_workspace
-    collectives = COLLECTIVES_GIB * (layout.tp > 1 or (has_experts and layout.dp > 1))
-    gathered = has_experts * (layout.dp - 1) * tokens * case.model.hidden * case.dtype_bytes
-    size_gib = RUNTIME_GIB + growing * tokens / ACTIVATIONS_AT_TOKENS + collectives
-    size_gib += GRAPHS_GIB * case.wants_graphs
-    # Attention and the experts take turns at the same memory.
-    own_scratch = max(scratch.of_experts(case, tokens * layout.dp), scratch.of_prompts(case))
-    return int(size_gib * GIB) + GATHERED_COPIES * gathered + own_scratch
 
 
 def _cache_bytes(case: Case, stage: Stage, free: int, workers: int) -> int:

@@ -23,7 +23,7 @@ def of_experts(case: Case, tokens: int) -> int:
     scheme = case.as_held(experts.scheme)
     if scheme is None or scheme.bits != BYTE_BITS:
         row = floats * (hidden + 3 * width)  # the input, the first product and its activation
-    elif envs.ASCEND_FUSED_INT8.get() and not case.layout.eplb:
+    elif envs.ASCEND_FUSED_INT8.under(case.options.environment).get() and not case.layout.eplb:
         # The fused first product keeps its sums in a workspace.
         row = width + max(hidden + 2 * width * SUM_BYTES, floats * hidden)
     else:
@@ -58,4 +58,4 @@ def dispatch_buffer(case: Case, requests: int) -> Buffer | None:
         hidden=experts.hidden,
     )
     tokens = requests * (1 + case.options.draft_tokens)
-    return rules.buffer_for(traffic, ceil_div(tokens, layout.tp))
+    return rules.buffer_for(traffic, ceil_div(tokens, layout.tp), case.options.environment)

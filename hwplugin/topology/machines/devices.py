@@ -2,7 +2,9 @@
 
 import difflib
 import json
+import re
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Self
 
 import psutil
@@ -18,6 +20,15 @@ DEVICE_FILE = "a device file in JSON, with the keys of an entry of `hwplugin dev
 GIB = 1 << 30
 PCIE_4_GB_PER_S = 32.0
 ETHERNET_100G_GB_PER_S = 12.5
+# Other names of the catalogue's devices.
+ALIASES = MappingProxyType(
+    {
+        "a6000": "rtx-a6000",
+        "ascend-910b3": "ascend-910b",
+        "gb10": "dgx-spark",
+        "h20-3e": "h20-141gb",
+    }
+)
 
 # Strict, or `true` would pass for 1. The upper bounds catch bytes given for GiB or GB.
 Figure = Annotated[float, Field(gt=0, lt=1e6, allow_inf_nan=False, strict=True)]
@@ -66,14 +77,16 @@ def catalogue() -> tuple[Device, ...]:
 def find_device(name_or_file: str) -> Device:
     devices = {device.name: device for device in catalogue()}
     name = name_or_file.strip().lower()
-    if name in devices:
-        return devices[name]
+    if device := devices.get(ALIASES.get(name, name)):
+        return device
     path = Path(name_or_file)
     if name.endswith(".json") or "/" in name or _is_file(path):
         content = {"name": path.stem} | read_json(path, DEVICE_FILE)
         if content.get("island_size", 1) == 1 and "pcie_gb_per_s" in content:
             content.setdefault("island_gb_per_s", content["pcie_gb_per_s"])
         return validated(Device, content, path, DEVICE_FILE)
+    if not any(known.endswith(f"-{name}") for known in devices):
+        _refuse_other_chip(name_or_file.strip())
     close = [known for known in devices if name and name in known]
     close = close or difflib.get_close_matches(name, devices, n=1)
     hint = f"Did you mean {' or '.join(close)}? " if close else ""
@@ -81,6 +94,15 @@ def find_device(name_or_file: str) -> Device:
         f"There is no device named {name_or_file!r}.",
         f"{hint}Name one of {', '.join(devices)}, or a device file in JSON.",
     )
+
+
+def _refuse_other_chip(name: str) -> None:
+    """So that nobody is offered a chip with a similar name, which we serve and theirs is not."""
+    for record in RECORDS.values():
+        pattern = rf"(?:{record.name}[-_ ]?)?(?=\d)(?:{record.refused_tool_names})"
+        if record.refused_tool_names and re.fullmatch(pattern, name, re.IGNORECASE):
+            refusal = record.refusal_of_chip(name)
+            raise BadInputError(f"This device is not supported. {refusal.cause}", refusal.remedy)
 
 
 def _is_file(path: Path) -> bool:

@@ -5,21 +5,26 @@ import functools
 import re
 import shutil
 import subprocess
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from hwplugin.errors import BadInputError, InstallationError, UnsupportedError
 from hwplugin.hardware.catalogue import RECORDS
 from hwplugin.hardware.records import Backend, Chip
-from hwplugin.topology.files import read_bytes
+from hwplugin.topology.files import STDIN, read_text
 from hwplugin.topology.machines.fabric import Fabric
-from hwplugin.topology.machines.smi_tables import read_link_matrix, read_npu_table
+from hwplugin.topology.machines.labels import by_label, has_prefixed_rows
+from hwplugin.topology.machines.smi_tables import (
+    CUT_AT_THE_BOTTOM,
+    read_link_matrix,
+    read_npu_table,
+)
 
 TOOL_OUTPUT = (
     "a file with the output of `nvidia-smi topo -m`, `npu-smi info -t topo` or `npu-smi info`"
 )
 TOOL_SECONDS = 30
-STDIN = Path("/dev/stdin")
 # Each tool's arguments: the first set must work, and the others add to it where they do.
 TOOLS = (
     ("nvidia-smi", (("topo", "-m"),)),
@@ -33,12 +38,36 @@ _QUOTING = re.compile(r"^[ \t>#]+|`+", re.MULTILINE)
 def read_fabric(path: Path) -> Fabric:
     """A path of - stands for stdin."""
     path = STDIN if str(path) == "-" else path
-    text = read_bytes(path, TOOL_OUTPUT).decode("utf-8-sig", errors="replace")
-    return parse_fabric(text, source=path)
+    return parse_fabric(read_text(path, TOOL_OUTPUT), source=path)
 
 
 def parse_fabric(text: str, source: object) -> Fabric:
     lines = _QUOTING.sub(" ", _TERMINAL_CODE.sub("", text)).splitlines()
+    if labelled := by_label(lines):
+        return _of_equal_nodes(labelled, source)
+    if has_prefixed_rows(lines):
+        raise BadInputError(
+            f"In {source}, the lines of the table have a prefix, such as a log's time.",
+            "Remove it from each line. A label such as `0:` or `node1:` may stay.",
+        )
+    return _of_one_node(lines, source)
+
+
+def _of_equal_nodes(labelled: Mapping[str, Sequence[str]], source: object) -> Fabric:
+    fabrics = {
+        _of_one_node(lines, f"the lines of {source} with the prefix {label}"): label
+        for label, lines in labelled.items()
+    }
+    if len(fabrics) > 1:
+        one, other, *_ = fabrics.values()
+        raise BadInputError(
+            f"In {source}, the lines with the prefixes {one} and {other} show unlike machines.",
+            "Keep the lines of one, since the planner takes all nodes to be equal.",
+        )
+    return next(iter(fabrics))
+
+
+def _of_one_node(lines: Sequence[str], source: object) -> Fabric:
     try:
         links, cards = read_link_matrix(lines), read_npu_table(lines)
     except ValueError as error:
@@ -54,8 +83,9 @@ def parse_fabric(text: str, source: object) -> Fabric:
 
 
 def _combine(links: Fabric, cards: Fabric) -> Fabric:
-    warnings = links.warnings + cards.warnings
     if (links.vendor, len(links.devices)) == (cards.vendor, len(cards.devices)):
+        # The matrix shows that no device is missing.
+        warnings = tuple(one for one in links.warnings + cards.warnings if one != CUT_AT_THE_BOTTOM)
         return replace(links, chip=cards.chip, memory_mib=cards.memory_mib, warnings=warnings)
     mismatch = (
         f"The link matrix has {len(links.devices)} {links.vendor} devices, and `npu-smi info` "

@@ -11,19 +11,31 @@ from itertools import pairwise
 from hwplugin.topology.machines.fabric import Fabric, Groups
 
 MAX_DEVICES_IN_A_NODE = 1024
-ISLAND_LINKS = ("NV", "HCCS", "SIO")
+ISLAND_LINKS = ("NV", "HCCS", "SIO", "UB")
 SWITCH_LINKS = ("PIX", "PXB", "SIO")
 ELISIONS = ("...", "…")
+CUT_AT_THE_BOTTOM = (
+    "`npu-smi info` is cut off before its table of processes, so devices may be missing from its "
+    "end. Paste all of it to be sure."
+)
 
 # None of these needs a space after it, since a terminal that wraps lines glues cells together.
 _DEVICE = re.compile(r"(GPU|NPU|Phy-ID)(\d{1,4})")
 _NIC = re.compile(r"NIC\d+|mlx\d_(?:bond_)?\d+")
-_LINK = re.compile(r"[\s|]*(X|NV\d+|HCCS_SW|HCCS|SIO|PIX|PXB|PHB|NODE|SYS|SOC|NA)")
+_LINK = re.compile(r"[\s|]*(X|NV\d+|HCCS_SW|HCCS|SIO|UB_SW|UB|PIX|PXB|PHB|NODE|SYS|SOC|NA)")
 _ROW = re.compile(rf"[\s|]*{_DEVICE.pattern}")
 _HEADER = re.compile(rf"(?:{_DEVICE.pattern}[\s|]*){{2}}|{_DEVICE.pattern}[\s|]*(CPU Aff|NIC|mlx)")
 _AFFINITY = re.compile(r"N/A|\d[\d,-]*")
 _CARD_ROW = re.compile(r"\s*\|\s*(\d{1,4})\s+(\w*[A-Za-z][\w-]*)\s*\|\s*(\w*)")
-_CHIP_ROW = re.compile(r"\s*\|\s*\d+(?:\s+(\d{1,4}))?\s*\|\s*([\dA-Fa-f]{4}:[^|]+|NA\s*)\|(.*)")
+# On a 950 the name has a column of its own, and the second row leaves both columns empty.
+_SPLIT_CARD_ROW = re.compile(
+    r"\s*\|\s*(\d{1,4})\s*\|\s*(Ascend[\w-]*|\d{3}[A-Z][\w-]*)\s*\|\s*(\w*)"
+)
+_CHIP_ROW = re.compile(
+    r"\s*\|\s*+(?:\d+(?:\s+(\d{1,4}))?|\|)\s*\|\s*([\dA-Fa-f]{4}:[^|]+|NA\s*)\|(.*)"
+)
+_CARDS_HEADER = re.compile(r"\s*\|\s*NPU(?: ID)?[\s|]+Name\b")
+_PROCESSES = re.compile(r"Process id|No running process", re.IGNORECASE)
 _MEMORY_TOTAL = re.compile(r"/\s*(\d{1,9})\s*\|")
 
 
@@ -136,7 +148,7 @@ def read_npus(lines: Sequence[str]) -> list[Npu]:
     """`npu-smi info` gives each device two rows. The second numbers the chips of a card."""
     found: dict[int, Npu] = {}
     for line, following in pairwise([*filter(str.strip, lines), ""]):
-        if card := _CARD_ROW.match(line):
+        if card := _card_row(line):
             chip = _CHIP_ROW.match(following)
             total = chip and _MEMORY_TOTAL.search(chip[3])
             if not chip or not total:
@@ -147,6 +159,21 @@ def read_npus(lines: Sequence[str]) -> list[Npu]:
             bus_id = chip[2].strip().lower()
             found[device] = Npu(device, int(card[1]), card[2], card[3], bus_id, int(total[1]))
     return [found[device] for device in sorted(found)]
+
+
+def _card_row(line: str) -> re.Match[str] | None:
+    return _CARD_ROW.match(line) or _SPLIT_CARD_ROW.match(line)
+
+
+def _cut_warnings(lines: Sequence[str], first: Npu) -> tuple[str, ...]:
+    """The tool prints a header above its devices, and a table of processes below them."""
+    rows = [index for index, line in enumerate(lines) if _card_row(line)]
+    if first.device > 0 and not any(map(_CARDS_HEADER.match, lines[: rows[0]])):
+        raise ValueError(
+            f"`npu-smi info` is cut off at the top: it has no header, and begins at device "
+            f"{first.device}"
+        )
+    return () if any(map(_PROCESSES.search, lines[rows[-1] :])) else (CUT_AT_THE_BOTTOM,)
 
 
 def read_npu_table(lines: Sequence[str]) -> Fabric | None:
@@ -160,6 +187,7 @@ def read_npu_table(lines: Sequence[str]) -> Fabric | None:
     warnings = _gap_warnings(devices)
     if not warnings and any(line.strip(" \t|") in ELISIONS for line in lines):
         warnings += ("A line of dots stands in the text, so devices may be missing.",)
+    warnings += _cut_warnings(lines, npus[devices[0]])
     if len(set(chips)) > 1 or len(set(memory)) > 1:
         warnings += (f"The devices differ. Plan for the smallest, with {min(memory)} MiB.",)
     return Fabric(

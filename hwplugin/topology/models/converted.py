@@ -11,6 +11,11 @@ from hwplugin.topology.usage import DUMMY_WEIGHTS, Weights
 
 METHOD = "hwplugin_converted"  # the quantisation and the --load-format that the engine turns to
 FORMATS = (Weights.INT4, Weights.FP8)
+# What a command line for a GPU may give to --quantization.
+VLLM_NAMES = (
+    *("fp8", "compressed-tensors", "moe_wna16"),
+    *(name.format(kind) for kind in ("gptq", "awq") for name in ("{}", "auto_{}", "{}_marlin")),
+)
 # The group sizes that Ascend's operators take are multiples of this.
 GROUP_UNIT = 32
 # With these, a group's inputs are neighbours.

@@ -67,6 +67,7 @@ _LLAMA_4 = Family(
 
 FAMILIES: Mapping[str, Family] = MappingProxyType(
     {
+        "DeciLMForCausalLM": _PLAIN,
         "DeepseekV2ForCausalLM": _DEEPSEEK,
         "DeepseekV3ForCausalLM": _DEEPSEEK,
         "DeepseekV32ForCausalLM": replace(_SPARSE, takes_a_bfloat16_cache_for_auto=True),
@@ -81,7 +82,7 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
             embeds_on_every_stage=True, defaults={**_GEMMA, "sliding_window_pattern": 2}
         ),
         "Gemma3ForCausalLM": _GEMMA_3,
-        "Gemma3ForConditionalGeneration": _GEMMA_3,
+        "Gemma3ForConditionalGeneration": replace(_GEMMA_3, tower="copies"),
         "Gemma4ForCausalLM": _GEMMA_4,
         "Gemma4ForConditionalGeneration": _GEMMA_4,
         "Glm4MoeForCausalLM": _PLAIN,

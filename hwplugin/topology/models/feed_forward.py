@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from hwplugin.topology.models.config import Section
+from hwplugin.topology.models.dialects import UNGATED_TYPES
 from hwplugin.topology.models.families import Family
 from hwplugin.topology.models.mixers import of_layer
 from hwplugin.topology.models.model import Experts, Layer, Matrix, Split
@@ -41,7 +42,10 @@ def _has_experts(text: Section, index: int) -> bool:
 
 
 def _is_gated(text: Section) -> bool:
-    return text.get("", "mlp_hidden_act") != "relu2"
+    return (
+        text.get("", "mlp_hidden_act") != "relu2"
+        and text.values.get("model_type") not in UNGATED_TYPES
+    )
 
 
 def mlp(text: Section, name: str, width: int) -> Layer:

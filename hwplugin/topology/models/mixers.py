@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from hwplugin.topology.models.config import Section, wrong_value
+from hwplugin.topology.models.config import WITHOUT_MLA, Section, wrong_value
 from hwplugin.topology.models.families import Family
 from hwplugin.topology.models.model import (
     SCALE_BYTES,
@@ -104,6 +104,8 @@ def _latent_attention(text: Section) -> Layer:
     if text.get(False, "mla_use_output_gate"):
         matrices.append(Matrix("self_attn.g_proj", heads * value, hidden, Split.FUSED))
     cache = Cache(CacheKind.LATENT, latent + rope, entries_read=text.size("index_topk", default=0))
+    if WITHOUT_MLA in text:  # vLLM then pads each value to the size of a key
+        cache = Cache(CacheKind.KEYS_AND_VALUES, 2 * (key + rope), heads)
     return Layer(tuple(matrices), (cache,), (Count("heads", "query heads", heads),))
 
 

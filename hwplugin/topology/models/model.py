@@ -1,11 +1,13 @@
 """A model as the planner sees it: the shapes of its weights and caches, layer by layer."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 from hwplugin.topology.models.families import Family
-from hwplugin.topology.models.quantisation import Scheme
+from hwplugin.topology.models.quantisation import Format, Scheme
 from hwplugin.topology.usage import Weights
 
 SCALE_BYTES = 4  # beside each FP8 key of an indexer
@@ -100,6 +102,7 @@ class Tower:
     parameters: int
     heads: int
     width: int  # of its MLP
+    hidden: int = 0
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,19 @@ class Model:
     weights: Weights = Weights.PLAIN
     has_uneven_heads: bool = False  # values of another size than keys
     has_two_way_images: bool = False
+    checkpoint_method: str = ""  # vLLM's name for it. Empty too where floats are quantised at load
+    overflows_float16: bool = False
+
+    @cached_property
+    def formats(self) -> frozenset[Format]:
+        parts = (part for kind in self.kinds for part in (*kind.matrices, kind.experts))
+        return frozenset(part.scheme.format for part in parts if part and part.scheme)
+
+    @cached_property
+    def widest_row(self) -> int:
+        """The most inputs of a matrix that TP divides by its inputs, which is mostly an MLP's."""
+        matrices = (matrix for kind in self.kinds for matrix in kind.matrices)
+        return max((one.inputs for one in matrices if one.split is Split.ROW), default=0)
 
     @property
     def experts(self) -> Experts | None:
@@ -153,13 +169,17 @@ class Model:
     def is_hybrid(self) -> bool:
         return any(kind.is_linear for kind in self.kinds)
 
-    def stages(self, pp: int, has_drafts: bool) -> list[Stage]:
-        """The distinct stages. Spare layers go to the stages before the last, from the back."""
+    def stages(self, pp: int, has_drafts: bool, partition: Sequence[int] = ()) -> list[Stage]:
+        """The distinct stages. `partition` may give the layers of each.
+
+        Without it, spare layers go to the stages before the last, from the back.
+        """
         size, spare = divmod(len(self.layers), pp)
         stages, start = [], 0
         for rank in range(pp):
             is_last = rank == pp - 1
-            end = start + size + (pp - 1 - spare <= rank and not is_last)
+            usual = size + (pp - 1 - spare <= rank and not is_last)
+            end = start + (partition[rank] if partition else usual)
             held = self.layers[start:end] + self.draft_layers * (is_last and has_drafts)
             stages.append(Stage(tuple(sorted(Counter(held).items())), rank == 0, is_last))
             start = end

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from types import MappingProxyType
 
 from hwplugin.topology.models import modelslim
-from hwplugin.topology.models.config import Section, wrong_value
+from hwplugin.topology.models.config import AT_LOAD, Section, wrong_value
 
 
 class Format(StrEnum):
@@ -49,6 +50,24 @@ _MODELOPT_SCHEMES = (("NVFP4", NVFP4), ("MXFP8", MXFP8), ("FP8_PB", BLOCK_FP8), 
 OUTPUT_HEAD = "lm_head"
 _ROUTED_EXPERTS = ("experts",)
 _EVERYTHING = ("Linear",)
+_ALL_BUT_EXPERTS = (rf"re:(?!{OUTPUT_HEAD}|.*\.experts\.)",)
+_INT8 = Scheme(Format.INT, 8)
+# The methods that have one scheme, whatever their settings.
+_FIXED_SCHEMES = MappingProxyType(
+    {
+        "experts_int8": (_ROUTED_EXPERTS, _INT8),
+        "fbgemm_fp8": (_EVERYTHING, FP8),
+        "fp8_per_block": (_EVERYTHING, BLOCK_FP8),
+        "fp8_per_channel": (_EVERYTHING, FP8),
+        "fp8_per_tensor": (_EVERYTHING, FP8),
+        "gpt_oss_mxfp4": (_ROUTED_EXPERTS, MXFP4),
+        "int8_per_channel_weight_only": (_ROUTED_EXPERTS, _INT8),
+        "mxfp4_hadamard32": (_ALL_BUT_EXPERTS, MXFP4),
+        "mxfp8": (_EVERYTHING, MXFP8),
+        "nvfp4_per_token": (_ROUTED_EXPERTS, NVFP4),
+        "nvfp4_weight_only": (_ALL_BUT_EXPERTS, NVFP4),
+    }
+)
 
 
 class Patterns:
@@ -96,6 +115,7 @@ class Quantisation:
     ignored: Patterns
     has_fp8_cache: bool
     objection: str = ""  # why no backend can load it
+    algorithm: str = ""  # ModelOpt's
 
     def scheme(self, spellings: Sequence[str]) -> Scheme | None:
         """`spellings` are the names that a checkpoint may have for one module."""
@@ -106,16 +126,14 @@ class Quantisation:
 
 
 def read_quantisation(settings: Section, has_fp4_experts: bool) -> Quantisation:
-    method = settings.get("", "quant_method").lower()
+    method = settings.get("", "quant_method").lower().replace("compressed_", "compressed-")
     if "quantization" in settings or method.startswith("modelopt"):
         method = "modelopt"
         settings = Section({**settings.values, **settings.section("quantization").values})
     readers: dict[str, Callable[[Section], Targets]] = {
         "fp8": _fp8,
         "deepseek_v4_fp8": _fp8,
-        "mxfp4": lambda _: [(_ROUTED_EXPERTS, MXFP4)],
-        "gpt_oss_mxfp4": lambda _: [(_ROUTED_EXPERTS, MXFP4)],
-        "mxfp8": lambda _: [(_EVERYTHING, MXFP8)],
+        "mxfp4": lambda _: [(_EVERYTHING if AT_LOAD in settings else _ROUTED_EXPERTS, MXFP4)],
         "awq": _grouped_integers,
         "gptq": _grouped_integers,
         "auto-round": _grouped_integers,
@@ -124,6 +142,8 @@ def read_quantisation(settings: Section, has_fp4_experts: bool) -> Quantisation:
         modelslim.METHOD: _modelslim,
     }
     targets = readers[method](settings) if method in readers else []
+    if method in _FIXED_SCHEMES:
+        targets = [_FIXED_SCHEMES[method]]
     if has_fp4_experts and method != "modelopt" and targets:
         is_nvfp4 = settings.get("", "moe_quant_algo") == "NVFP4"
         targets.insert(0, (_ROUTED_EXPERTS, NVFP4 if is_nvfp4 else MXFP4))
@@ -140,7 +160,8 @@ def read_quantisation(settings: Section, has_fp4_experts: bool) -> Quantisation:
     )
     schemes = tuple((Patterns(names), scheme) for names, scheme in targets)
     objection = settings.get("", "objection") if method == modelslim.METHOD else ""
-    return Quantisation(method, schemes, Patterns(ignored), has_fp8_cache, objection)
+    algorithm = settings.get("", "quant_algo") if method == "modelopt" else ""
+    return Quantisation(method, schemes, Patterns(ignored), has_fp8_cache, objection, algorithm)
 
 
 def _declares_fp8_cache(settings: Section) -> bool:

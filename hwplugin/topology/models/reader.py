@@ -4,14 +4,24 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from hwplugin.topology.models import converted, feed_forward, mixers
-from hwplugin.topology.models.config import HAS_POOLING_MODULE, TEXT_CONFIGS, Section, wrong_value
+from hwplugin.topology.models import converted, dialects, feed_forward, methods, mixers
+from hwplugin.topology.models.config import (
+    AT_LOAD,
+    HAS_POOLING_MODULE,
+    MISPLACED_OVERRIDE,
+    QUANTISATION_KEYS,
+    TEXT_CONFIGS,
+    WITHOUT_MLA,
+    Section,
+    wrong_value,
+)
 from hwplugin.topology.models.families import FAMILIES, UNKNOWN, Family
 from hwplugin.topology.models.model import CacheKind, Layer, Matrix, Model, Tower
 from hwplugin.topology.models.quantisation import (
     OUTPUT_HEAD,
     Quantisation,
     Scheme,
+    ceil_div,
     read_quantisation,
 )
 
@@ -30,6 +40,9 @@ _GENERATING_ENDINGS = (
     *("MiDashengLMModel", "MossAudioModel", "UltravoxModel"),
 )
 _TWO_WAY_IMAGE_TYPES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
+_FLOAT16_OVERFLOWS = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
+_SEARCHED_WIDTH_UNIT = 256
+MAX_WIDENING = 1024
 _PREFIXES = ("model.", "backbone.")
 _NESTED_PREFIXES = ("model.language_model.", "language_model.model.")
 _MLP_NAMES = ("block_sparse_moe", "feed_forward", "moe")
@@ -39,10 +52,12 @@ _BLOCK_LETTERS = (("mamba", "M"), ("linear", "M"), ("attention", "*"), ("mlp", "
 def read_model(config: Mapping[str, Any]) -> Model:
     top = Section(config)
     architecture = next(iter(top.items(str, "architectures")), "an unnamed architecture")
+    top = Section({**top.section("thinker_config").values, **config})  # of Qwen's Omni models
     family = FAMILIES.get(architecture, UNKNOWN)
     nested = top.section(*TEXT_CONFIGS)
     stated = {key: value for key, value in (nested.values or config).items() if value is not None}
-    text = Section({**family.defaults, **stated})
+    added = {WITHOUT_MLA: config.get(WITHOUT_MLA)}
+    text = Section({**family.defaults, **dialects.with_usual_keys(stated), **added})
     if pattern := _block_pattern(text):
         text = Section({**text.values, "num_hidden_layers": len(pattern)})
     hidden, depth = text.size("hidden_size"), text.size("num_hidden_layers")
@@ -50,9 +65,10 @@ def read_model(config: Mapping[str, Any]) -> Model:
     if depth + drafts > MAX_LAYERS:
         raise wrong_value("num_hidden_layers", depth + drafts, f"at most {MAX_LAYERS}")
 
-    holder = top if "quantization_config" in top else text
+    holder = top if any(key in top for key in QUANTISATION_KEYS) else text
+    settings = holder.section(*QUANTISATION_KEYS)
     quantisation = read_quantisation(
-        holder.section("quantization_config"),
+        settings,
         has_fp4_experts="o_groups" in text and text.get("fp4", "expert_dtype") == "fp4",
     )
     prefixes = _PREFIXES + _NESTED_PREFIXES * bool(nested.values)
@@ -64,6 +80,8 @@ def read_model(config: Mapping[str, Any]) -> Model:
         kinds.setdefault(_quantised(layer, quantisation, prefixes, family, index), len(kinds))
         for index, layer in enumerate(shapes)
     ]
+    model_type = top.get("", "model_type")
+    method = methods.loading_method(quantisation.method, quantisation.algorithm, model_type)
     return Model(
         architecture=architecture,
         family=family,
@@ -81,18 +99,20 @@ def read_model(config: Mapping[str, Any]) -> Model:
         tower=_read_tower(top.section("vision_config"), hidden),
         quantisation=quantisation.method,
         has_fp8_cache=quantisation.has_fp8_cache,
-        is_mla="kv_lora_rank" in text or "o_groups" in text,
+        is_mla=("kv_lora_rank" in text and WITHOUT_MLA not in text) or "o_groups" in text,
         is_sparse="index_topk" in text,
         has_chunked_attention="attention_chunk_size" in text,
-        doubts=_doubts(architecture, quantisation),
+        doubts=_doubts(top, architecture, quantisation),
         is_pooling=top.get(False, HAS_POOLING_MODULE) or _is_named_as_pooling(architecture),
         is_encoder_decoder=top.get(False, "is_encoder_decoder"),
         drafts_share_an_index=text.get(False, "index_share_for_mtp_iteration"),
         objection=quantisation.objection,
-        weights=converted.weights_of(holder.section("quantization_config")),
+        weights=converted.weights_of(settings),
         has_uneven_heads=text.size("v_head_dim", default=head_size) != head_size,
-        has_two_way_images=top.get("", "model_type") in _TWO_WAY_IMAGE_TYPES
+        has_two_way_images=model_type in _TWO_WAY_IMAGE_TYPES
         or (bool(nested.values) and text.values.get("use_bidirectional_attention") == "vision"),
+        checkpoint_method="" if AT_LOAD in settings else method,
+        overflows_float16=model_type in _FLOAT16_OVERFLOWS,
     )
 
 
@@ -102,8 +122,10 @@ def _is_named_as_pooling(architecture: str) -> bool:
     )
 
 
-def _doubts(architecture: str, quantisation: Quantisation) -> tuple[str, ...]:
+def _doubts(top: Section, architecture: str, quantisation: Quantisation) -> tuple[str, ...]:
     doubts = []
+    if key := top.get("", MISPLACED_OVERRIDE):
+        doubts.append(f"This model has no {key} for --hf-overrides to change, and vLLM may fail")
     if architecture not in FAMILIES:
         doubts.append(f"The planner does not know {architecture}")
     if quantisation.method and not quantisation.schemes:
@@ -124,6 +146,8 @@ def _block_pattern(text: Section) -> str:
 def _read_layer(text: Section, family: Family, pattern: str, index: int) -> Layer:
     norms = Layer((Matrix("norms", 2, text.size("hidden_size"), is_quantisable=False),))
     match pattern[index : index + 1]:
+        case "" if "block_configs" in text:
+            return _searched_layer(text, family, index) + norms
         case "":
             mixer = mixers.read_mixer(text, family, index)
             return mixer + feed_forward.read_feed_forward(text, family, index) + norms
@@ -136,6 +160,30 @@ def _read_layer(text: Section, family: Family, pattern: str, index: int) -> Laye
         case "E":
             return feed_forward.moe(text, family)
     raise wrong_value("hybrid_override_pattern", pattern, "made of M, *, - and E")
+
+
+def _searched_layer(text: Section, family: Family, index: int) -> Layer:
+    """An architecture search gave each layer its own widths, and removed some halves."""
+    block = Section(mixers.of_layer(text, dict, "block_configs", index) or {})
+    attention, mlp = block.section("attention"), block.section("ffn")
+    layer = Layer()
+    if not attention.get(False, "no_op"):
+        kv_heads = text.size("num_attention_heads") // attention.size("n_heads_in_group")
+        own = Section({**text.values, "num_key_value_heads": kv_heads})
+        layer += mixers.grouped_attention(own, family, index, is_sliding=False)
+    if not mlp.get(False, "no_op"):
+        layer += feed_forward.mlp(text, family.mlp, _searched_width(mlp, text.size("hidden_size")))
+    return layer
+
+
+def _searched_width(mlp: Section, hidden: int) -> int:
+    if "ffn_mult" not in mlp:
+        return mlp.size("intermediate_size")
+    factor = mlp.values["ffn_mult"]
+    if not isinstance(factor, int | float) or not 0 < factor <= MAX_WIDENING:
+        raise wrong_value("an ffn_mult of block_configs", factor, f"from 0 to {MAX_WIDENING}")
+    # The factor is for an MLP of two matrices, and this one has three.
+    return ceil_div(int(2 * factor * hidden / 3), _SEARCHED_WIDTH_UNIT) * _SEARCHED_WIDTH_UNIT
 
 
 def _draft_layer(layers: list[Layer], hidden: int) -> Layer:
@@ -194,4 +242,4 @@ def _read_tower(vision: Section, text_hidden: int) -> Tower | None:
     block = hidden * (4 * vision.size("qkv_hidden_size", default=hidden) + (2 + is_gated) * width)
     merged = 4 * hidden  # two by two patches
     mergers = 1 + len(vision.items(int, "deepstack_visual_indexes"))
-    return Tower(depth * block + mergers * merged * (merged + text_hidden), heads, width)
+    return Tower(depth * block + mergers * merged * (merged + text_hidden), heads, width, hidden)

@@ -20,6 +20,17 @@ _CREDENTIAL = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _KEY_FIELD = re.compile(r'"key"\s*:|^--[\w-]+\.key(?:=|$)')
+_NODE_FLAGS = (
+    "--nnodes --node-rank --master-addr --master-port --device-ids --headless "
+    "--headless-client-handshake-address --distributed-executor-backend "
+    "--data-parallel-address --data-parallel-backend --data-parallel-external-lb "
+    "--data-parallel-hybrid-lb --data-parallel-multi-port-external-lb --data-parallel-rank "
+    "--data-parallel-rpc-port --data-parallel-size-local --data-parallel-start-rank "
+    "--data-parallel-supervisor-port"
+)
+_PORT_FLAGS = "--port --uds --grpc --grpc-port"
+# These say where the ranks run and listen, which a plan decides for itself.
+PLACING_FLAGS = (*_NODE_FLAGS.split(), *_PORT_FLAGS.split())
 _PLANNED_FLAGS = (
     (
         "Choose the layout with the options of `hwplugin plan`, before the `--`.",
@@ -31,16 +42,11 @@ _PLANNED_FLAGS = (
     (
         "Leave it out: nodes, devices and rendezvous follow from the plan. "
         "For Ray, use `hwplugin export --format ray`.",
-        "--nnodes --node-rank --master-addr --master-port --device-ids --headless "
-        "--headless-client-handshake-address --distributed-executor-backend "
-        "--data-parallel-address --data-parallel-backend --data-parallel-external-lb "
-        "--data-parallel-hybrid-lb --data-parallel-multi-port-external-lb --data-parallel-rank "
-        "--data-parallel-rpc-port --data-parallel-size-local --data-parallel-start-rank "
-        "--data-parallel-supervisor-port",
+        _NODE_FLAGS,
     ),
     (
         "Each replica serves HTTP on a port of its own. Give the first to `hwplugin plan --port`.",
-        "--port --uds --grpc --grpc-port",
+        _PORT_FLAGS,
     ),
     ("Name the model once, as the argument of `hwplugin plan`.", "--model"),
     ("Write the file's options out after the `--`, so that they can be checked.", "--config"),

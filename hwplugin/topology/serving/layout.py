@@ -30,6 +30,15 @@ class Layout:
         """The ranks that share a layer's experts: whole ones under EP, slices otherwise."""
         return self.tp * self.dp
 
+    def objection(self) -> str | None:
+        """Why it serves no model at all. The planner's rules say what a given one needs."""
+        if self.tp % self.dcp:
+            remainder = f"{self.tp} % {self.dcp} = {self.tp % self.dcp}"
+            return f"DCP {self.dcp} does not divide TP {self.tp} ({remainder})."
+        if self.eplb and not (self.ep and self.expert_ranks > 1):
+            return "EPLB needs expert parallelism over more than one rank."
+        return None
+
     def flags(self) -> list[str]:
         sizes = {
             "--tensor-parallel-size": self.tp,

@@ -3,15 +3,15 @@
 import argparse
 import contextlib
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NoReturn
 
+from hwplugin import envs
 from hwplugin.errors import BadInputError
 from hwplugin.topology.serving.layout import MAX_DEVICES
-from hwplugin.topology.serving.spelling import JsonObject, respell
+from hwplugin.topology.serving.spelling import JsonObject, respell, size_of
 from hwplugin.topology.usage import DEFAULT_ALL_TO_ALL
 
 LONGEST_THAT_FITS = -1  # vLLM's `--max-model-len auto`
@@ -63,7 +63,12 @@ _DRAFT_SHORTHANDS = MappingProxyType(
     {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 )
 _DTYPES = ("auto", "half", "float16", "bfloat16", "float", "float32")
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)([kmgKMG]?)")
+# Each changes how memory is used, in a way that the planner does not follow.
+_UNCOUNTED_FLAGS = (
+    *("--num-gpu-blocks-override", "--kv-cache-dtype-skip-layers", "--disable-sliding-window"),
+    *("--disable-hybrid-kv-cache-manager", "--mamba-cache-dtype", "--mamba-ssm-cache-dtype"),
+    *("--quantization-config", "--offload-group-size", "--mm-encoder-only", "--hf-config-path"),
+)
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,8 @@ class Options:
     draft_options: Mapping[str, object] = field(default_factory=dict)  # all of its JSON
     load_format: str = "auto"
     use_replayssm: bool = False
+    # The variables that a pasted line sets. They stand over those of this process.
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def has_drafts(self) -> bool:
@@ -120,6 +127,10 @@ class Options:
     def has_micro_batches(self) -> bool:
         return self.enable_dbo or self.ubatch_size > 1
 
+    @property
+    def disables_mla(self) -> bool:
+        return envs.VLLM_MLA_DISABLE.under(self.environment).get() not in ("", "0")
+
     def doubts(self) -> list[str]:
         """What the figures leave out."""
         doubts = []
@@ -129,6 +140,8 @@ class Options:
             doubts.append(f"The planner counts a byte for each value of {self.kv_cache_dtype}")
         if self.enable_lora:
             doubts.append("The planner does not count LoRA adapters")
+        if uncounted := [flag for flag in _UNCOUNTED_FLAGS if flag in self.flags]:
+            doubts.append(f"The planner does not count {' or '.join(uncounted)}")
         return doubts
 
 
@@ -202,12 +215,8 @@ def _draft_method(drafts: JsonObject) -> str:
 
 
 def _size(text: str) -> int:
-    """As vLLM reads it: 1k is 1000, and 1K is 1024."""
-    if match := _SIZE.fullmatch(text.strip()):
-        number, suffix = match.groups()
-        unit = (1024 if suffix.isupper() else 1000) ** ("kmg".find(suffix.lower() or " ") + 1)
-        if (suffix.islower() or number.isdecimal()) and float(number) * unit >= 1:
-            return int(float(number) * unit)
+    if size := size_of(text):
+        return size
     raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 32k or 32K")
 
 

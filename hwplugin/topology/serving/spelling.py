@@ -9,6 +9,8 @@ from hwplugin.errors import BadInputError
 
 MAX_KEY_DEPTH = 32
 _DOTTED = re.compile(r"(--?[A-Za-z][\w-]*)\.([^=]*)(?:=(.*))?", re.DOTALL)
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?)([kmgtKMGT]?)")
+_LEVEL = re.compile(r"-O(?:=?(.+))?")
 
 JsonObject = dict[str, object]
 
@@ -35,14 +37,26 @@ def respell(words: Sequence[str]) -> list[str]:
     return plain + [word for flag, value in objects.items() for word in (flag, json.dumps(value))]
 
 
+def size_of(text: str) -> int | None:
+    """As vLLM reads it: 1k is 1000, and 1K is 1024. None where it is no size."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        return None
+    number, suffix = match.groups()
+    unit = (1024 if suffix.isupper() else 1000) ** ("kmgt".find(suffix.lower() or " ") + 1)
+    return int(float(number) * unit) if suffix.islower() or number.isdecimal() else None
+
+
 def _dashed(word: str) -> str:
+    if level := _LEVEL.fullmatch(word):
+        return "--optimization-level" + (f"={level[1]}" if level[1] else "")
     return re.sub(r"^--[^.=]*", lambda flag: flag[0].replace("_", "-"), word)
 
 
 def _json_or_text(text: str) -> object:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
-    return text
+    size = size_of(text)
+    return text if size is None else size
 
 
 def _insert(holder: JsonObject, keys: Sequence[str], value: object) -> None:
@@ -51,4 +65,11 @@ def _insert(holder: JsonObject, keys: Sequence[str], value: object) -> None:
         if not isinstance(inner, dict):
             inner = holder[key] = {}
         holder = inner
+    earlier = holder.get(keys[-1])
+    if isinstance(earlier, list) and isinstance(value, list):
+        value = earlier + value
+    elif isinstance(earlier, dict) and isinstance(value, dict):
+        for key, inner in value.items():
+            _insert(earlier, [key], inner)
+        return
     holder[keys[-1]] = value

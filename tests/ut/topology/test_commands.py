@@ -235,7 +235,7 @@ def test_a_bad_config_is_bad_input(hwplugin, save, content, cause):
         (("--eplb-config", '{"num_redundant_experts": "x"}'), "not a count"),
         (("--cpu-offload-gb", "1e300"), "from 0 to"),
         (("--nodes", 100_000), "more than 100000 devices"),
-        (("--", "-tp", 2), "cannot pass -tp"),
+        (("--", "-pcp", 2), "cannot be planned"),
     ],
 )
 def test_a_bad_flag_is_bad_input(hwplugin, save, flags, cause):

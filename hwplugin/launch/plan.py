@@ -143,7 +143,7 @@ def _checked(content: dict[str, Any], source: object, kind: str) -> Plan:
     refuse_planned_options(plan.serve_arguments)
     if len(set(plan.device_order)) < len(plan.device_order):
         raise BadInputError(f"{source} lists a device twice.", "Correct its device_order.")
-    if objection := placement.layout.objection() or placement.objection():
+    if objection := placement.objection() or placement.layout.objection():
         raise BadInputError(objection, "Choose the layout and the nodes with `hwplugin plan`.")
     api, internal = plan.api_ports(), plan.internal_ports()
     if max(api[-1], internal[-1]) > MAX_PORT or set(api) & set(internal):

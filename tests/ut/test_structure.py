@@ -1,6 +1,7 @@
 """The rules of the source tree that import-linter cannot state."""
 
 import ast
+import tomllib
 from collections import Counter
 
 import pytest
@@ -79,3 +80,13 @@ def test_each_kind_of_branch_is_noticed(source):
 def test_every_backend_has_a_record_and_can_be_asked_for():
     assert list(RECORDS) == list(Backend)
     assert envs.BACKEND.type.choices == (envs.AUTO, *Backend, "off")
+
+
+def test_the_planner_alone_is_the_same_package_without_vllm():
+    whole, alone = (
+        tomllib.loads((REPOSITORY / folder / "pyproject.toml").read_text())["project"]
+        for folder in ("", "planner-only")
+    )
+    assert alone["dependencies"] == [one for one in whole["dependencies"] if "vllm" not in one]
+    assert alone["version"] == f"{whole['version']}+planner"
+    assert alone["requires-python"] == whole["requires-python"]

@@ -15,6 +15,7 @@ MAX_WORDS = 4096
 LONGEST_NAME_SHOWN = 60
 _UNSET = "None"  # as the value of a flag, to vLLM
 _FLAG = re.compile(r"--?[A-Za-z]")
+_VARIABLE = re.compile(r"\$\{?(?:[A-Z_]{1,40}|[@*])\}?")
 _TYPOGRAPHIC_DASHES = ("\N{EN DASH}", "\N{EM DASH}", "\N{MINUS SIGN}")
 
 
@@ -126,7 +127,11 @@ def unknown_flag(name: str, other_flags: Iterable[str] = ()) -> BadInputError:
 
 
 def _stray_word(words: Sequence[str], stray: str) -> BadInputError:
-    """The word itself is not shown, since it could be a secret."""
+    """Unless it is a variable, the word is not shown, since it could be a secret."""
+    if _VARIABLE.fullmatch(stray):
+        return BadInputError(
+            f"The command has {stray}, which it does not set.", "Write it out, or remove it."
+        )
     before = reversed(words[: len(words) - words[::-1].index(stray)])
     place = next((f"after {name_of(word)}" for word in before if is_flag(word)), "after the model")
     return BadInputError(

@@ -1,5 +1,7 @@
 """A new user's path: a new environment outside the checkout, and `vllm serve` with no flag."""
 
+import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import pytest
 from hwplugin.harness.server import running_server
 from tests.e2e.engine import SMOLLM2, Engine
 from tests.environment import REPOSITORY, child_environment
+from tests.ut.topology.configs import DENSE
 
 pytestmark = pytest.mark.host_only
 
@@ -77,3 +80,25 @@ def test_a_fresh_install_builds_its_c_code_and_answers(tmp_path, monkeypatch, so
     assert "hwplugin uses HWPLUGIN_HOST_ATTN" in log.read_text()
     assert list(cache.glob("host_decode-*.so"))
     shutil.rmtree("env")  # several GB
+
+
+def test_the_planner_installs_alone_as_the_manual_says(tmp_path):
+    page = (REPOSITORY / "docs/planner.md").read_text()
+    command = re.search(r"```bash\n(pip install .*)\n```", page)[1].split()
+    uv("venv", "--quiet", "--seed", "--python", sys.executable, tmp_path / "env")
+    environment = child_environment(PYTHONPATH="")
+
+    def run(program, *words, folder=tmp_path, stdin=""):
+        command = [tmp_path / "env/bin" / program, *words]
+        return subprocess.check_output(command, cwd=folder, env=environment, input=stdin, text=True)
+
+    run(*command, folder=REPOSITORY)
+    installed = run("pip", "freeze").lower()
+    assert "torch" not in installed
+    assert "vllm" not in installed
+    (tmp_path / "config.json").write_text(json.dumps(DENSE))
+    verdict = run("hwplugin", "check", "--device", "h200", stdin="vllm serve . -tp 2")
+    assert verdict.startswith("TP2 on 2 x h200 works.")
+    run("hwplugin", "plan", ".", "--device", "ascend-910b", "--output", "plan.json")
+    assert "vllm serve" in run("hwplugin", "export", "plan.json")
+    assert "topology" in run("hwplugin", "--help")

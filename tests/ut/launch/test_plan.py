@@ -141,3 +141,15 @@ def test_words_that_only_look_like_secrets_pass():
     words = ("--max-model-len", "-1", "--hf-overrides", '{"bos_token": "a@b", "key": 1}')
     words += ("--tokenizer", "/models/secret", "--eplb-config.window_size", "8")
     assert plan_for(*words).serve_arguments == words
+
+
+@pytest.mark.parametrize(
+    ("layout", "cause"),
+    [({"dcp": 3}, "DCP 3 does not divide TP"), ({"eplb": True, "ep": False}, "EPLB needs")],
+)
+def test_an_edited_layout_that_serves_no_model_is_refused(tmp_path, layout, cause):
+    content = json.loads(Path(__file__).with_name("format_1.json").read_text())
+    content["layout"] |= layout
+    (tmp_path / "plan.json").write_text(json.dumps(content))
+    with pytest.raises(BadInputError, match=cause):
+        load_plan(tmp_path / "plan.json")

@@ -71,7 +71,7 @@ def test_a_result_is_what_the_command_prints(command, device, options, flags, ca
 def test_the_functions_take_every_flag_of_the_commands():
     declared = Flags.__annotations__
     flags = [name for name in declared if declared[name] is not dataclasses.KW_ONLY]
-    assert flags == list(Question.__annotations__)
+    assert [*flags, "line"] == list(Question.__annotations__)
 
 
 def test_a_notebook_shows_a_table_in_which_a_models_text_stays_text(tmp_path):

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hwplugin.cli import main
 from hwplugin.errors import BadInputError
 from hwplugin.launch.plan import load_plan
 from tests.environment import child_environment
@@ -16,27 +15,6 @@ from tests.ut.topology import configs
 from tests.ut.topology.configs import DENSE, MLA, MOE, VISION
 
 H200 = ("--device", "h200")
-
-
-@pytest.fixture
-def hwplugin(monkeypatch, capsys):
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["hwplugin", *map(str, words)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def save(tmp_path):
-    def write(config, name="config.json"):
-        content = config if isinstance(config, bytes) else json.dumps(config).encode()
-        (tmp_path / name).write_bytes(content)
-        return tmp_path
-
-    return write
 
 
 def test_check_reports_a_valid_layout(hwplugin, save):
@@ -65,7 +43,7 @@ def test_a_valid_layout_that_does_not_fit_fails(hwplugin, save):
     status, out, _ = hwplugin("check", model, "--device", "rtx-4090", "--json")
     report = json.loads(out)
     assert (status, report["valid"], report["fits"]) == (1, True, False)
-    assert (report["fewest_devices"], report["cpu_offload_gb_needed"]) == (2, 9)
+    assert (report["fewest_devices"], report["cpu_offload_gb_needed"]) == (2, 8)
 
 
 @pytest.mark.parametrize("command", ["check", "plan"])

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from hwplugin.cli import build_app
 from hwplugin.errors import BadInputError
-from hwplugin.topology.machines.devices import GIB, catalogue, find_device
+from hwplugin.topology.machines.devices import ALIASES, GIB, catalogue, find_device
 
 OWN = {
     "backend": "cuda",
@@ -49,6 +49,10 @@ def test_host_has_this_machines_memory():
         ("h100", "mean h100-80gb"),
         ("a100", "mean a100-40gb or a100-80gb"),
         ("rtx4090", "mean rtx-4090"),
+        ("910b", "mean ascend-910b"),
+        ("ascend-910prob", "not supported"),
+        ("Ascend-310B4", "not supported"),
+        ("910A", "not supported"),
         ("", "Name one of"),
         ("x" * 5000, "Name one of"),
         ("absent.json", "Cannot read"),
@@ -58,6 +62,11 @@ def test_host_has_this_machines_memory():
 def test_an_unknown_name_gets_a_hint(name, hint):
     with pytest.raises(BadInputError, match=hint):
         find_device(name)
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_another_name_leads_to_its_device(alias):
+    assert find_device(alias).name == ALIASES[alias]
 
 
 def test_a_users_file_needs_few_figures_and_may_come_from_windows(tmp_path):

@@ -3,7 +3,9 @@
 import pytest
 
 from hwplugin.errors import BadInputError
+from hwplugin.topology.serving.flags import whole_parser
 from hwplugin.topology.serving.options import build_parser, read_options
+from hwplugin.topology.serving.vllm_flags import RETIRED
 
 
 @pytest.mark.parametrize(
@@ -23,6 +25,8 @@ from hwplugin.topology.serving.options import build_parser, read_options
             "hf_overrides",
             {"a": {"b_c": 1, "d": ["x", "y"]}},
         ),
+        ("--hf-overrides.a+ x --hf-overrides.a+ y", "hf_overrides", {"a": ["x", "y"]}),
+        ("--hf-overrides.a 4K", "hf_overrides", {"a": 4096}),
         ("--seed -0.5 --chat-template=a.jinja --max-num-seqs 9", "max_num_seqs", 9),
     ],
 )
@@ -45,12 +49,22 @@ def test_a_bad_spelling(words, complaint):
         read_options(words.split())
 
 
+def flags_of(parser):
+    """Each flag's spellings, with how many values it takes."""
+    spellings = {}
+    for spelling, action in parser._option_string_actions.items():
+        spellings.setdefault(action, set()).add(spelling)
+    return {(frozenset(names), action.nargs) for action, names in spellings.items()}
+
+
 def test_our_flags_are_vllms_and_none_of_its_others_passes_for_one(plugin_undone_afterwards):
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     serve = ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
     theirs = serve._option_string_actions
+    assert flags_of(whole_parser()) == flags_of(serve) - {(frozenset({"-h", "--help"}), 0)}
+    assert not RETIRED.keys() & theirs.keys()
     ours = build_parser()._option_string_actions
     read = {theirs[flag].dest for flag in ours}
     assert {flag for flag, action in theirs.items() if action.dest in read} == ours.keys()

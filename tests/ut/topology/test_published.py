@@ -1,10 +1,12 @@
 """The planner against layouts that vLLM built, and against figures that people published."""
 
 import json
+import re
 import statistics
 
 import pytest
 
+from hwplugin import check
 from hwplugin.topology import planner
 from hwplugin.topology.machines.devices import GIB
 from hwplugin.topology.models.config import find_model
@@ -62,6 +64,34 @@ def test_cache_tokens_against_published_logs(shared_planner, configs):
     print(f"median {median:.1%}", {name: f"{error:+.1%}" for name, error in errors.items()})
     assert len(errors) >= 16
     assert median <= 0.05
+
+
+def test_cases_from_public_reports(shared_planner, hwplugin, monkeypatch):
+    folder = shared_planner / "reports"
+    cases = [case for case in rows(folder, "cases") if "argv" in case]
+    assert len(cases) >= 30
+    errors = {}
+    for case in cases:
+        command, *words = (word.replace("{dir}", str(folder)) for word in case["argv"])
+        with monkeypatch.context() as patch:
+            for name, value in case.get("env", {}).items():
+                patch.setenv(name, value)
+            status, out, error = hwplugin(command, "--json", *words)
+        expected, report = case["expect"], json.loads(out or "{}")
+        assert status in expected["exit"], case["id"]
+        assert re.search(expected.get("says", ""), out + error), case["id"]
+        assert expected.get("equals", {}).items() <= report.items(), case["id"]
+        for key, (value, tolerance) in expected.get("near", {}).items():
+            errors[case["id"]] = f"{report[key] / value - 1:+.1%}"
+            assert report[key] == pytest.approx(value, rel=tolerance), case["id"]
+    print(errors)
+
+
+def test_every_line_of_vllms_recipes_gets_a_verdict(shared_planner):
+    model = shared_planner / "models/Qwen--Qwen3-0.6B"
+    for row in rows(shared_planner, "serve_lines"):
+        result = check("", "h200", arguments=["vllm", "serve", model, *row["args"]], nodes=1)
+        assert result.fits or result.problems, row["source"]
 
 
 def test_a_hybrid_pool_holds_what_its_log_says(shared_planner, configs):

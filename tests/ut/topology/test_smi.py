@@ -45,8 +45,17 @@ PASTES = {
     "double spaced": lambda text: text.replace("\n", "\n\n"),
     "escape lost": lambda text: text.replace("\x1b", ""),
     "cells glued": lambda text: text.replace("NODE\tSYS", "NODESYS"),
+    "srun --label": lambda text: labelled(" 0: ", text),
+    "pdsh on two nodes": lambda text: "".join(
+        f"node-{node}.lan: {line}\n" for line in text.splitlines() for node in (1, 2)
+    ),
+    "mpirun": lambda text: labelled("[1,0]<stdout>:", text),
     "peer access first": lambda text: PEER_ACCESS + text,
 }
+
+
+def labelled(prefix, text):
+    return "".join(prefix + line for line in text.splitlines(keepends=True))
 
 
 @pytest.fixture
@@ -129,6 +138,22 @@ def test_both_outputs_of_npu_smi_add_up(read, text):
     assert (fabric.chip, fabric.memory_mib, fabric.warnings) == ("910B4", (32768, 32768), ())
 
 
+def test_a_table_of_cards_that_lost_lines_says_so_or_reads_the_same(read):
+    lines = NPU_CARDS.splitlines(keepends=True)
+    for end in (4, 6):
+        assert "cut off" in read("".join(lines[:end])).warnings[0]
+    assert read("".join(lines[2:])) == read(NPU_CARDS)
+    assert read("".join(lines[:6]) + NPU_LINKS).warnings == ()
+
+
+def test_the_tables_of_a_950(read):
+    card = "| {} | Ascend950PR | OK | 200.0 40 0 / 0 |\n|  |  | NA | 0 0 / 0 900 / 114688 |\n"
+    cards = "| NPU ID | Name | Health |\n" + card.format(0) + card.format(1)
+    fabric = read(cards + NPU_LINKS.replace("HCCS", "UB"))
+    assert (fabric.chip, fabric.memory_mib) == ("Ascend950PR", (114688, 114688))
+    assert fabric.islands == ((0, 1),)
+
+
 def test_missing_cards_are_warned_of(read):
     assert "0, 5 appear" in read(NPU_CARDS.replace("| 1     910B4", "| 5     910B4")).warnings[0]
     assert "may be missing" in read(NPU_CARDS + "...\n").warnings[0]
@@ -159,6 +184,10 @@ def test_a_matrix_cut_anywhere_is_refused_or_reads_the_same(read):
         (GPUS + GPUS.replace("NV4", "NV2"), "2 link matrices that differ"),
         (NPU_CARDS[: NPU_CARDS.index("32768") + 2], "NPU 0 has no second row"),
         (NPU_CARDS * 2, "device 0 twice"),
+        (NPU_CARDS[NPU_CARDS.index("| 1 ") :], "cut off at the top"),
+        (labelled("0: ", GPUS) + labelled("1: ", NPU_LINKS), "prefixes 0 and 1 show unlike"),
+        (labelled("Dec 30 12:00:01 node sh ", GPUS), "have a prefix"),
+        (labelled("worker-1  | ", NPU_CARDS), "have a prefix"),
         (PEER_ACCESS, "no table of devices"),
         ('{"model_type": "llama"}', "no table of devices"),
         ("\0" * ((MAX_FILE_MIB << 20) + 1), "larger than"),

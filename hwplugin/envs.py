@@ -95,7 +95,9 @@ class EnvVariable(Generic[Value]):
     sensitive: bool = False
     changes_compiled_code: bool = False
     same_on_all_ranks: bool = False
-    overrides: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    overrides: Mapping[str, str] = field(
+        default_factory=dict, compare=False, repr=False, kw_only=True
+    )
 
     def under(self, overrides: Mapping[str, str]) -> Self:
         """As a process would read it that is started with these settings over this one's."""
@@ -144,8 +146,10 @@ def _speedup(name: str, meaning: str, default: bool = True) -> Speedup:
     return Speedup(name, Boolean(), default, meaning, same_on_all_ranks=True)
 
 
-def _text(name: str, meaning: str, **traits: bool) -> EnvVariable[str]:
-    return EnvVariable(name, Text(), "", meaning, **traits)
+def _text(
+    name: str, meaning: str, sensitive: bool = False, same_on_all_ranks: bool = False
+) -> EnvVariable[str]:
+    return EnvVariable(name, Text(), "", meaning, sensitive, same_on_all_ranks=same_on_all_ranks)
 
 
 BACKEND = EnvVariable(

@@ -122,7 +122,10 @@ def _unless_given(question: Question, flags: Sequence[Flag]) -> list[Flag]:
 
 def _refuse_unplanned(last: Flags) -> None:
     if (_count(last, _PCP) or 1) > 1:
-        raise BadInputError("Prefill context parallelism cannot be planned.", f"Leave out {_PCP}.")
+        raise BadInputError(
+            "A plan cannot pass -pcp on to `vllm serve`.",
+            "Leave it out, since prefill context parallelism cannot be planned.",
+        )
     if _ELASTIC in last and not last[_ELASTIC].is_negated:
         raise BadInputError(
             "Elastic expert parallelism cannot be planned.", f"Leave out {_ELASTIC}."

@@ -1,4 +1,4 @@
-"""vLLM's entry points, and the planner's `check` and `plan`.
+"""vLLM's entry points, and the planner's `check`, `plan`, `size` and `models`.
 
 Importing this package loads neither torch nor vLLM.
 """
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from hwplugin.moved import OldPathImporter
 
 if TYPE_CHECKING:
-    from hwplugin.api.functions import check, plan
+    from hwplugin.api.functions import check, models, plan, size
 
-__all__ = ["activate", "check", "plan", "register_platform"]
+__all__ = ["activate", "check", "models", "plan", "register_platform", "size"]
 
 sys.meta_path.append(OldPathImporter())
 

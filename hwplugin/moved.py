@@ -143,6 +143,11 @@ MOVED = MappingProxyType(
         ),
         "topology.estimates.memory:ACTIVATIONS_GIB": "topology.estimates.overhead:ACTIVATIONS_GIB",
         "topology.estimates.memory:COLLECTIVES_GIB": "hardware.cuda:COLLECTIVES_GIB",
+        "topology.estimates.cost:ACROSS_NUMA_SHARE_OF_PCIE": (
+            "topology.estimates.links:ACROSS_NUMA_SHARE_OF_PCIE"
+        ),
+        "topology.estimates.cost:COLLECTIVE_SECONDS": "topology.estimates.links:COLLECTIVE_SECONDS",
+        "topology.estimates.cost:PIPELINE_BUSY": "topology.estimates.queueing:PIPELINE_BUSY",
         "topology.estimates.memory:CUDA_RESERVE_GIB": "hardware.cuda:CUDA_RESERVE_GIB",
         "topology.estimates.memory:EXPERT_WORKSPACE_GIB": (
             "topology.estimates.overhead:EXPERT_WORKSPACE_GIB"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hwplugin.api.question import Question
 from hwplugin.api.results import CheckResult, LayoutResult, PlanResult
+from hwplugin.api.traffic import Traffic
 from hwplugin.diagnostics.meta_device.verify import Verification, verify
 from hwplugin.errors import BadInputError
 from hwplugin.launch.plan import DEFAULT_PORT, make_plan, save_plan
@@ -15,6 +16,8 @@ from hwplugin.topology.judge import Judge, Verdict
 from hwplugin.topology.models.config import CONFIG_FILE, SERVED_FILES, ModelFiles
 from hwplugin.topology.planner import Objective
 from hwplugin.topology.serving.layout import MAX_DEVICES, Layout
+
+NO_TRAFFIC = Traffic()
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,14 @@ class Ranking:
         )
 
 
-def judge_layout(question: Question, ask_vllm: bool, trust_remote_code: bool) -> Judgement:
+def judge_layout(
+    question: Question, ask_vllm: bool, trust_remote_code: bool, traffic: Traffic = NO_TRAFFIC
+) -> Judgement:
     if ask_vllm:
-        _require_the_real_checkpoint(question, "--verify")
+        require_the_real_checkpoint(question, "--verify")
     cluster = question.cluster()
     files = question.files()
-    judge = question.judge(files, cluster)
+    judge = traffic.applied_to(question.judge(files, cluster), question.wishes())
     per_node = cluster.devices_per_node
     layout = question.wishes().layout(question.tp or 1, question.nodes_per_replica, per_node)
     if question.nodes is None:
@@ -78,19 +83,22 @@ def judge_layout(question: Question, ask_vllm: bool, trust_remote_code: bool) ->
 
 
 def rank_layouts(
-    question: Question, objective: Objective, output: Path | None = None, port: int = DEFAULT_PORT
+    question: Question,
+    objective: Objective,
+    output: Path | None = None,
+    port: int = DEFAULT_PORT,
+    traffic: Traffic = NO_TRAFFIC,
 ) -> Ranking:
     """The best layout, if there is one, is saved to `output`."""
     if output:
-        _require_the_real_checkpoint(question, "--output")
+        require_the_real_checkpoint(question, "--output")
     cluster = question.cluster()
     files = question.files()
-    judge = question.judge(files, cluster)
+    judge = traffic.applied_to(question.judge(files, cluster), question.wishes())
     surveyed = planner.survey(judge, question.wishes())
     ranked = planner.rank(surveyed, objective)
     if ranked and output:
-        port = (question.line.port or port) if port == DEFAULT_PORT else port
-        _save(files, judge, ranked[0], question.serve_arguments(), port, output)
+        save_best(files, judge, ranked[0], question, port, output)
     return Ranking(
         judge,
         objective,
@@ -108,10 +116,12 @@ def notes(judge: Judge, verdict: Verdict | None = None) -> list[str]:
         for doubt in (*judge.model.doubts, *judge.options.doubts())
     ]
     on_layout = judge.notes(verdict.layout) if verdict and verdict.works else []
+    if verdict and verdict.latency:
+        on_layout += judge.speed_notes(verdict)
     return [*estimates, *on_layout, *judge.cluster.fabric.warnings]
 
 
-def _require_the_real_checkpoint(question: Question, flag: str) -> None:
+def require_the_real_checkpoint(question: Question, flag: str) -> None:
     if question.weights is not None:
         raise BadInputError(
             f"{flag} needs the checkpoint itself, and --weights only supposes one.",
@@ -141,8 +151,8 @@ def _verify(
         return verify(folder, judge.cluster.device, layout, arguments, trust_remote_code, variables)
 
 
-def _save(
-    files: ModelFiles, judge: Judge, best: Verdict, arguments: list[str], port: int, output: Path
+def save_best(
+    files: ModelFiles, judge: Judge, best: Verdict, question: Question, port: int, output: Path
 ) -> None:
     if files.config_path.name not in SERVED_FILES:
         raise BadInputError(
@@ -151,6 +161,8 @@ def _save(
         )
     if output.exists() and output.samefile(files.config_path):
         raise BadInputError(f"--output names the model's own {CONFIG_FILE}.", "Name a new file.")
+    arguments = question.serve_arguments()
+    port = (question.line.port or port) if port == DEFAULT_PORT else port
     if judge.options.max_model_len is None:
         arguments = [*planner.context_arguments(judge, best), *arguments]
     device = judge.cluster.device

@@ -1,11 +1,13 @@
 """What `check` and `plan` return. Each attribute is named as its key in the commands' JSON."""
 
 import html
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, fields
-from typing import Self
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from typing import ClassVar, Self
 
 from hwplugin.diagnostics.meta_device.verify import Verification
+from hwplugin.topology.estimates.load import Latency
 from hwplugin.topology.judge import Verdict
 from hwplugin.topology.machines.devices import GIB
 from hwplugin.topology.serving.layout import Layout
@@ -17,14 +19,13 @@ _TABLE_HEADERS = (
     "replicas",
     "works",
     "weights, GiB",
-    "cache tokens",
+    "cache tokens of one engine",
     "longest context",
     "tokens/s for one request",
-    "tokens/s in all",
+    "tokens/s of all replicas when full",
     "problems and warnings",
 )
-# The JSON has these as null where they are unknown. It leaves out any other key that is.
-_ALWAYS_GIVEN = ("fewest_devices",)
+_LOAD_HEADERS = ("TTFT, ms", "TPOT, ms", "tokens/s of one replica")
 
 
 def gib(size: float) -> float:
@@ -62,13 +63,53 @@ class Obstacle(Caution):
 
 @dataclass(frozen=True)
 class Speed:
+    """Output tokens a second, under the usual load and not the user's."""
+
     one_request: float
     cluster: int
+    replica: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadResult:
+    """Means, for one replica."""
+
+    input_len: int
+    output_len: int
+    max_concurrency: int | None
+    request_rate: float | None  # None also where all requests are sent at once
+    ttft_ms: float
+    tpot_ms: float
+    output_tokens_per_s: float
+    running_requests: float
+    keeps_up: bool
+
+    @classmethod
+    def of(cls, latency: Latency) -> Self:
+        load = latency.load
+        return cls(
+            input_len=load.input_len,
+            output_len=load.output_len,
+            max_concurrency=load.max_concurrency,
+            request_rate=None if load.request_rate == math.inf else load.request_rate,
+            ttft_ms=round(latency.ttft_seconds * 1000, 1),
+            tpot_ms=round(latency.tpot_seconds * 1000, 2),
+            output_tokens_per_s=round(latency.output_tokens_per_s, 2),
+            running_requests=round(latency.running, 2),
+            keeps_up=latency.keeps_up,
+        )
+
+    def cells(self) -> list[str]:
+        ttft = f"{self.ttft_ms:,.0f}" if self.keeps_up else "growing"
+        return [ttft, f"{self.tpot_ms:,.1f}", f"{self.output_tokens_per_s:,.0f}"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayoutResult(Sizes):
     """The figures of memory are None unless it is `valid`, and the speed unless it `fits`."""
+
+    # The JSON has these as null where they are unknown. It leaves out any other key that is.
+    always_given: ClassVar[tuple[str, ...]] = ("fewest_devices",)
 
     replicas: int
     nodes_per_replica: int
@@ -87,6 +128,7 @@ class LayoutResult(Sizes):
     max_concurrency: float | None = None
     cpu_offload_gb_needed: int | None = None
     estimated_tokens_per_s: Speed | None = None
+    load: LoadResult | None = None
 
     @classmethod
     def of_verdict(cls, verdict: Verdict, nearest: Sequence[Layout] = (), **own: object) -> Self:
@@ -114,15 +156,18 @@ class LayoutResult(Sizes):
                 "cpu_offload_gb_needed": verdict.offload_gb,
             }
         if speed := verdict.speed:
-            rounded = Speed(round(speed.one_request, 1), round(speed.cluster))
+            replica = speed.cluster / verdict.placement.replicas
+            rounded = Speed(round(speed.one_request, 1), round(speed.cluster), round(replica))
             values["estimated_tokens_per_s"] = rounded
+        if verdict.latency:
+            values["load"] = LoadResult.of(verdict.latency)
         return cls(**values | own)  # type: ignore[arg-type]  # the keys are the fields
 
     def to_dict(self) -> JsonObject:
         """What `--json` prints."""
-        given = (*_ALWAYS_GIVEN, "cpu_offload_gb_needed") if self.valid else _ALWAYS_GIVEN
+        given = self.always_given + ("cpu_offload_gb_needed",) * self.valid
         values = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return {key: _plain(value) for key, value in values if value is not None or key in given}
+        return {key: plain(value) for key, value in values if value is not None or key in given}
 
     def _repr_html_(self) -> str:
         return _table([self])
@@ -135,7 +180,7 @@ class CheckResult(LayoutResult):
     verify: Verification | None = None
 
     def _repr_html_(self) -> str:
-        return _table([self]) + _paragraphs(self.notes)
+        return _table([self]) + html_paragraphs(self.notes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +193,7 @@ class PlanResult:
 
     def to_dict(self) -> JsonObject:
         """What `--json` prints."""
-        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+        return {field.name: plain(getattr(self, field.name)) for field in fields(self)}
 
     def _repr_html_(self) -> str:
         """Where nothing works, the table says why."""
@@ -156,22 +201,28 @@ class PlanResult:
             f"{len(self.layouts)} layout(s) work, ranked by estimated {self.objective}, "
             f"and {len(self.rejected)} were rejected."
         )
-        return _table(self.layouts or self.rejected) + _paragraphs([counts, *self.notes])
+        return _table(self.layouts or self.rejected) + html_paragraphs([counts, *self.notes])
 
 
-def _plain(value: object) -> object:
+def plain(value: object) -> object:
     if isinstance(value, LayoutResult):
         return value.to_dict()
     if isinstance(value, tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, Sizes | Caution | Speed | Verification):
-        return {key: _plain(item) for key, item in vars(value).items()}
+        return [plain(item) for item in value]
+    if is_dataclass(value):
+        return {key: plain(item) for key, item in vars(value).items()}
     return value
 
 
-def _table(results: Iterable[LayoutResult]) -> str:
-    rows = [_row("th", _TABLE_HEADERS), *(_row("td", _cells(result)) for result in results)]
-    return f"<table>{''.join(rows)}</table>"
+def _table(results: Sequence[LayoutResult]) -> str:
+    has_load = any(result.load for result in results)
+    rows = (_cells(result) + (result.load.cells() if result.load else []) for result in results)
+    return html_table(_TABLE_HEADERS + _LOAD_HEADERS * has_load, rows)
+
+
+def html_table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    lines = [_row("th", headers), *(_row("td", cells) for cells in rows)]
+    return f"<table>{''.join(lines)}</table>"
 
 
 def _cells(result: LayoutResult) -> list[str]:
@@ -196,5 +247,5 @@ def _row(tag: str, cells: Iterable[str]) -> str:
     return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
-def _paragraphs(texts: Iterable[str]) -> str:
+def html_paragraphs(texts: Iterable[str]) -> str:
     return "".join(f"<p>{html.escape(text)}</p>" for text in texts)

@@ -4,8 +4,10 @@ from typing import Annotated
 
 import typer
 
-from hwplugin.api.answers import judge_layout, notes
+from hwplugin.api.answers import judge_layout
 from hwplugin.api.results import gib
+from hwplugin.api.traffic import Traffic
+from hwplugin.cli import traffic as load
 from hwplugin.cli import verdicts
 from hwplugin.cli.output import EXIT_FAILED, JsonFlag, print_json
 from hwplugin.cli.question import Question, asks_a_question
@@ -27,9 +29,22 @@ def check(
         bool, typer.Option("--trust-remote-code", help="Let --verify run the model's own code.")
     ] = False,
     as_json: JsonFlag = False,
+    *,
+    input_len: load.InputLen = None,
+    output_len: load.OutputLen = None,
+    max_concurrency: load.MaxConcurrency = None,
+    request_rate: load.RequestRate = None,
+    calibrate: load.Calibrate = None,
 ) -> None:
     """Judge one layout. Without --nodes, there are as many nodes as it needs."""
-    answer = judge_layout(question, ask_vllm, trust_remote_code)
+    traffic = Traffic(
+        input_len=input_len,
+        output_len=output_len,
+        max_concurrency=max_concurrency,
+        request_rate=request_rate,
+        calibrate=calibrate,
+    )
+    answer = judge_layout(question, ask_vllm, trust_remote_code, traffic)
     verdict = answer.verdict
     verification = answer.verification
     if as_json:
@@ -51,15 +66,26 @@ def _print(judge: Judge, verdict: Verdict, nearest: list[Layout], smallest: Verd
         print(f"The nearest layouts that work: {', '.join(map(str, nearest))}.")
     if verdict.memory:
         _print_memory(verdict.memory)
-    if speed := verdict.speed:
-        print(
-            f"Estimated speed: {speed.one_request:,.0f} tokens/s for one request, "
-            f"{speed.cluster:,.0f} in all under load."
-        )
+    if verdict.works:
+        _print_speed(verdict)
         verdicts.print_rank_map(verdict.placement)
     verdicts.print_smallest(smallest)
-    for note in notes(judge, verdict):
-        print(note)
+    verdicts.print_notes(judge, verdict)
+
+
+def _print_speed(verdict: Verdict) -> None:
+    if latency := verdict.latency:
+        print(f"Estimated speed of one replica, with {latency.load}:")
+        print(f"  {latency.ttft_seconds * 1000:,.0f} ms to the first token (TTFT)")
+        print(f"  {latency.tpot_seconds * 1000:,.1f} ms for each further one (TPOT)")
+        print(f"  {latency.output_tokens_per_s:,.0f} output tokens/s")
+    elif speed := verdict.speed:
+        replicas = verdict.placement.replicas
+        print(f"Estimated speed, with {verdicts.USUAL_LOAD}:")
+        print(f"  {speed.one_request:,.0f} output tokens/s for one request alone")
+        print(f"  {speed.cluster / replicas:,.0f} for one replica when it is full")
+        if replicas > 1:
+            print(f"  {speed.cluster:,.0f} for the {replicas} replicas that these nodes hold")
 
 
 def _print_memory(memory: Memory) -> None:

@@ -6,7 +6,10 @@ from typing import Annotated
 
 import typer
 
-from hwplugin.api.answers import Ranking, notes, rank_layouts
+from hwplugin.api.answers import Ranking, rank_layouts
+from hwplugin.api.results import LoadResult
+from hwplugin.api.traffic import Traffic
+from hwplugin.cli import traffic as load
 from hwplugin.cli import verdicts
 from hwplugin.cli.output import EXIT_FAILED, JsonFlag, print_json
 from hwplugin.cli.question import Question, asks_a_question
@@ -29,9 +32,22 @@ def plan(
         int, typer.Option(min=1, max=MAX_PORT, help="Of the first replica's API on a node.")
     ] = DEFAULT_PORT,
     as_json: JsonFlag = False,
+    *,
+    input_len: load.InputLen = None,
+    output_len: load.OutputLen = None,
+    max_concurrency: load.MaxConcurrency = None,
+    request_rate: load.RequestRate = None,
+    calibrate: load.Calibrate = None,
 ) -> None:
     """Rank the layouts that work. -tp or --nodes-per-replica choose one; other flags narrow."""
-    answer = rank_layouts(question, objective, output, port)
+    traffic = Traffic(
+        input_len=input_len,
+        output_len=output_len,
+        max_concurrency=max_concurrency,
+        request_rate=request_rate,
+        calibrate=calibrate,
+    )
+    answer = rank_layouts(question, objective, output, port, traffic)
     if as_json:
         print_json(answer.result().to_dict())
     else:
@@ -51,33 +67,47 @@ def _print(answer: Ranking, output: Path | None) -> None:
         print(f"No such layout works on {where}.")
     _print_rejections(answer.rejected, answer.working)
     verdicts.print_smallest(answer.smallest)
-    for note in notes(answer.judge, *ranked[:1]):
-        print(note)
+    verdicts.print_notes(answer.judge, *ranked[:1])
     if ranked and output:
         print(f"Saved {ranked[0].layout} to {output}.")
 
 
+def _speeds(verdict: Verdict) -> list[str]:
+    replicas = verdict.placement.replicas
+    if latency := verdict.latency:
+        return [*LoadResult.of(latency).cells(), f"{latency.output_tokens_per_s * replicas:,.0f}"]
+    assert verdict.speed
+    in_all = verdict.speed.cluster
+    return [f"{speed:,.0f}" for speed in (verdict.speed.one_request, in_all / replicas, in_all)]
+
+
 def _print_ranking(ranked: list[Verdict]) -> None:
-    rows = [("layout", "replicas", "memory", "cache tokens", "context", "tok/s one", "tok/s all")]
+    latency = ranked[0].latency
+    speeds = ("TTFT", "TPOT") if latency else ("request",)
+    rows = [
+        ("layout", "replicas", "memory", "replica's cache", "context", *speeds, "replica", "all")
+    ]
     for verdict in ranked:
-        memory, speed = verdict.memory, verdict.speed
+        memory = verdict.memory
         assert memory
-        assert speed
         rows.append(
             (
                 f"{verdict.layout}{' !' if verdict.warnings else ''}",
                 str(verdict.placement.replicas),
                 verdicts.memory_bar(memory, BAR_WIDTH),
-                f"{memory.tokens:,}",
+                f"{memory.tokens * verdict.layout.dp:,}",
                 f"{memory.longest_context:,}",
-                f"{speed.one_request:,.0f}",
-                f"{speed.cluster:,.0f}",
+                *_speeds(verdict),
             )
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *figures in rows:
-        print(name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), sep="  ")
-    print(f"\nMemory: {verdicts.BAR_LEGEND}. Speeds are estimates.")
+    verdicts.print_columns(rows)
+    print(f"\nMemory: {verdicts.BAR_LEGEND}. The cache and the context are in tokens.")
+    if latency:
+        print(f"Speeds are estimates, for each replica with {latency.load}:")
+        print("ms to the first token and for each further one, then output tokens/s.")
+    else:
+        print(f"Speeds are estimated output tokens/s, with {verdicts.USUAL_LOAD}:")
+        print("for one request alone, for one replica when it is full, and for all replicas.")
     warned: dict[str, list[str]] = {}
     for verdict in ranked:
         for warning in verdict.warnings:

@@ -96,10 +96,17 @@ def asks_a_question(command: Callable[..., None]) -> Callable[..., None]:
     shared = dict(inspect.signature(Question).parameters)
     del shared["line"]
     own = list(inspect.signature(command).parameters.values())[1:]
+    # A command that compares devices has its own --device.
+    has_own_device = any(one.name == "device" for one in own)
+    if has_own_device:
+        del shared["device"]
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        question = with_line(Question(**{name: values.pop(name) for name in shared}), read_stdin)
+        given = {name: values.pop(name) for name in shared}
+        if has_own_device:
+            given["device"] = ""
+        question = with_line(Question(**given), read_stdin)
         command(question, **values)
         if values.get("output"):
             for sentence in not_saved(question):

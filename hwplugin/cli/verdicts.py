@@ -7,13 +7,14 @@ from dataclasses import asdict
 from hwplugin.api.answers import notes as notes
 from hwplugin.api.results import JsonObject, LayoutResult, Sizes
 from hwplugin.api.results import gib as gib
-from hwplugin.topology.estimates.memory import Memory
-from hwplugin.topology.judge import Verdict
+from hwplugin.topology.estimates.memory import USEFUL_CONTEXT, Memory
+from hwplugin.topology.judge import Judge, Verdict
 from hwplugin.topology.serving.layout import Layout
 from hwplugin.topology.serving.placement import Placement
 
 BAR_LEGEND = "# weights  + overhead  = cache  . unused"
 GROUPS_SHOWN = 16
+USUAL_LOAD = f"requests of up to {USEFUL_CONTEXT:,} tokens, three quarters of them prompt"
 
 
 def layout_json(layout: Layout) -> JsonObject:
@@ -28,6 +29,22 @@ def memory_bar(memory: Memory, width: int) -> str:
     parts = (memory.weights - memory.offloaded, memory.overhead, memory.cache)
     ends = [round(width * end / memory.total) for end in itertools.accumulate(parts)]
     return "".join("#+=."[sum(cell >= end for end in ends)] for cell in range(width))
+
+
+def print_columns(rows: Sequence[Sequence[str]]) -> None:
+    """The first to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *figures in rows:
+        print(name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), sep="  ")
+
+
+def print_notes(judge: Judge, verdict: Verdict | None = None) -> None:
+    """With a load, those on the speeds are among the JSON's already."""
+    lines = notes(judge, verdict)
+    if verdict and verdict.works and not verdict.latency:
+        lines += judge.speed_notes(verdict)
+    for line in lines:
+        print(line)
 
 
 def print_problems(verdict: Verdict) -> None:

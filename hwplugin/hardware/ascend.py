@@ -187,8 +187,8 @@ RECORD = BackendRecord(
     graphs_switch=envs.ASCEND_GRAPHS,
     prolog_switch=envs.ASCEND_MLA_PROLOG,
     prolog_hidden_sizes=PROLOG_HIDDEN_SIZES,
-    # The counts are from the emulator, for DeepSeek-V3. The time is assumed.
-    host_calls=HostCalls(seconds=17.5e-6, fused_layer=25, plain_layer=50, replayed_layer=4),
+    # The counts are from the emulator, for DeepSeek-V3.
+    host_calls=HostCalls(fused_layer=25, plain_layer=50, replayed_layer=4),
     has_fp8_caches=False,
     has_cache_groups=False,
     sparse_dcp_warning="With DCP, Ascend runs sparse MLA in plain torch, "

@@ -134,7 +134,6 @@ class MemoryUse:
 class HostCalls:
     """Where a step without graphs waits for the CPU to issue its operators."""
 
-    seconds: float  # of one call
     fused_layer: int  # the calls of one layer, with every faster path
     plain_layer: int  # and with none
     replayed_layer: int  # and in a graph

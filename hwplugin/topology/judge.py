@@ -7,13 +7,17 @@ from hwplugin.topology import support
 from hwplugin.topology.case import Case, Problem
 from hwplugin.topology.checks.features import check_backend, check_merge
 from hwplugin.topology.checks.rules import check_layout
-from hwplugin.topology.estimates.cost import Roofline, Speed, issuing_seconds
+from hwplugin.topology.estimates import caveats
+from hwplugin.topology.estimates.cost import Roofline, Speed
+from hwplugin.topology.estimates.load import Latency, Load
 from hwplugin.topology.estimates.memory import (
     USEFUL_CONTEXT,
     Memory,
     dispatch_buffer,
     estimate_memory,
 )
+from hwplugin.topology.estimates.pace import Pace, fit_of
+from hwplugin.topology.estimates.step import issuing
 from hwplugin.topology.estimates.weights import LayerWeights, layer_weights
 from hwplugin.topology.machines.cluster import Cluster, Reach
 from hwplugin.topology.machines.devices import GIB
@@ -34,6 +38,7 @@ class Verdict:
     memory: Memory | None = None  # where no rule is broken
     speed: Speed | None = None  # where it also fits
     offload_gb: int | None = None  # with which it would fit
+    latency: Latency | None = None  # where it fits, and the judge has a load
 
     @property
     def layout(self) -> Layout:
@@ -57,6 +62,14 @@ class Judge:
     replicas: int | None = None  # by default, the most
     _stages: dict[int, list[Stage]] = field(default_factory=dict, compare=False)
     _weights: dict[Layout, list[LayerWeights]] = field(default_factory=dict, compare=False)
+    load: Load | None = None  # on each replica
+    calibrated: Pace | None = None
+    calibration_note: str = ""
+    estimates_speed: bool = True
+
+    @property
+    def pace(self) -> Pace:
+        return self.calibrated or fit_of(self.cluster.device.backend).pace
 
     def place(self, layout: Layout) -> Placement:
         cluster = self.cluster
@@ -107,8 +120,20 @@ class Judge:
                 "tokens of context, so it needs --max-model-len, which a saved plan sets."
             )
             warnings += (Problem("context", message, is_warning=True),)
-        speed = Roofline(case, self.cluster, placement, weights, memory).speed()
-        return Verdict(placement, (), warnings, memory, speed)
+        if self.load and (too_long := _too_long(case, memory, self.load)):
+            return Verdict(placement, (too_long,), warnings, memory)
+        if not self.estimates_speed:
+            return Verdict(placement, (), warnings, memory)
+        roofline = Roofline(case, self.cluster, placement, weights, memory, self.pace)
+        latency = roofline.under(self.load).latency() if self.load else None
+        return Verdict(placement, (), warnings, memory, roofline.speed(), latency=latency)
+
+    def roofline(self, verdict: Verdict) -> Roofline:
+        """For other loads on a layout that works."""
+        assert verdict.memory
+        case = self.case(verdict.layout)
+        weights = self._layer_weights(case)
+        return Roofline(case, self.cluster, verdict.placement, weights, verdict.memory, self.pace)
 
     def notes(self, layout: Layout) -> list[str]:
         """What its memory and its speed rest on, where the backend has a choice."""
@@ -119,11 +144,20 @@ class Judge:
                 f"experts. The workers use HCCL_BUFFSIZE={buffer.mib} for that, which is counted."
             )
         if case.hardware.host_calls and not case.replays_graphs:
+            milliseconds = issuing(case, self.pace).decode * 1000
             notes.append(
-                f"Without graphs, the CPU needs about {issuing_seconds(case) * 1000:.0f} ms to "
+                f"Without graphs, the CPU needs about {milliseconds:.0f} ms to "
                 "issue a step's operators, and the speeds are no better than that allows."
             )
         return notes
+
+    def speed_notes(self, verdict: Verdict) -> list[str]:
+        """How far the speeds of a layout that works can be trusted."""
+        device = self.cluster.device
+        notes = [self.calibration_note] if self.calibrated else caveats.on_error(device)
+        if verdict.latency and not verdict.latency.keeps_up:
+            notes.insert(0, caveats.on_overload(verdict.latency))
+        return [*notes, *caveats.left_out(self.case(verdict.layout)), *caveats.on_device(device)]
 
     def _layer_weights(self, case: Case) -> list[LayerWeights]:
         """Neither DCP nor a pipeline's depth changes a layer's shards."""
@@ -151,6 +185,20 @@ class Judge:
             what = "NVLink or HCCS island" if self.cluster.fabric.islands else "NUMA node"
             return (Problem(TP_ACROSS_LINKS, f"TP {tp} does not stay in one {what}.", True),)
         return ()
+
+
+def _too_long(case: Case, memory: Memory, load: Load) -> Problem | None:
+    if load.tokens <= memory.context:
+        return None
+    if load.tokens <= memory.longest_context:
+        limit = "--max-model-len allows"
+    else:
+        limit = "the model takes" if memory.context == case.model.context else "this layout holds"
+    message = (
+        f"A request of {load.input_len:,} + {load.output_len:,} tokens is longer than the "
+        f"{memory.context:,} that {limit}."
+    )
+    return Problem("load", message)
 
 
 def _offload_gb(case: Case, memory: Memory) -> int | None:

@@ -139,10 +139,19 @@ def rank(verdicts: Iterable[Verdict], objective: Objective) -> list[Verdict]:
             Objective.LATENCY: verdict.speed.one_request,
             Objective.CAPACITY: verdict.memory.tokens * engines,
         }
-        demotion = sum(_DEMOTIONS.get(rule, 0) for rule in {w.rule for w in verdict.warnings})
-        return (demotion, -scores[objective], *(-score for score in scores.values()))
+        falls_behind = False
+        if latency := verdict.latency:
+            falls_behind = not latency.keeps_up
+            scores[Objective.THROUGHPUT] = latency.output_tokens_per_s * verdict.placement.replicas
+            scores[Objective.LATENCY] = 1 / latency.request_seconds
+        others = (-score for score in scores.values())
+        return (falls_behind, demotion(verdict), -scores[objective], *others)
 
     return sorted((verdict for verdict in verdicts if verdict.works), key=key)
+
+
+def demotion(verdict: Verdict) -> int:
+    return sum(_DEMOTIONS.get(rule, 0) for rule in {one.rule for one in verdict.warnings})
 
 
 def nearest(layout: Layout, working: Iterable[Layout]) -> list[Layout]:
@@ -158,7 +167,7 @@ def nearest(layout: Layout, working: Iterable[Layout]) -> list[Layout]:
 
 def on_this_cluster(judge: Judge) -> Iterator[Verdict]:
     """The layouts that work, whatever was wished for, the smallest first."""
-    free = replace(judge, nodes_per_replica=None, replicas=1)
+    free = replace(judge, nodes_per_replica=None, replicas=1, estimates_speed=False)
     return (verdict for verdict in _search(free, Wishes()) if verdict.works)
 
 

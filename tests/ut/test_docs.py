@@ -46,6 +46,14 @@ def test_the_walkthrough_works_as_far_as_it_needs_no_accelerator(tmp_path):
     assert re.search("vllm serve .* --nnodes 2 --node-rank 0 .* --served-model-name chat", printed)
 
 
+def test_the_sizing_recipes_work(tmp_path):
+    page = (REPOSITORY / "docs/sizing.md").read_text()
+    printed = run("".join(re.findall(r"```bash\n(.*?)```", page, re.S)), tmp_path)
+    assert "h200 to plan.json" in printed
+    assert "up to 64 request(s) at a time" in printed
+    assert (tmp_path / "cost.png").exists()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

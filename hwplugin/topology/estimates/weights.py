@@ -1,6 +1,7 @@
 """The bytes of weights that one device holds."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from hwplugin.topology.case import Case, round_up
@@ -18,6 +19,7 @@ class LayerWeights:
     expert_bytes: int  # of all its routed experts
     expert_parameters: int  # of one
     copied_bytes: int = 0  # of matrices that are also kept in another order
+    by_scheme: tuple[tuple[Scheme | None, int], ...] = ()  # the dense parameters, as they are held
 
     @property
     def bytes(self) -> int:
@@ -25,18 +27,21 @@ class LayerWeights:
 
 
 def layer_weights(case: Case, layer: Layer) -> LayerWeights:
-    size = parameters = copies = 0
+    size = copies = 0
+    parameters: Counter[Scheme | None] = Counter()
     for matrix in layer.matrices:
         shards, outputs, inputs = case.shards(matrix), matrix.outputs, matrix.inputs
         if matrix.split is Split.ROW:
             inputs = ceil_div(inputs, shards)
         else:
             outputs = ceil_div(outputs, shards)
-        size += _bytes(case, case.as_held(matrix.scheme, matrix.name), outputs, inputs)
-        parameters += outputs * inputs
+        held = case.as_held(matrix.scheme, matrix.name)
+        size += _bytes(case, held, outputs, inputs)
+        parameters[held] += outputs * inputs
         if matrix.name.endswith("kv_b_proj") and case.may_use_prolog:
             copies += _bytes(case, None, outputs, inputs)
-    return LayerWeights(size, parameters, *_experts(case, layer.experts), copies)
+    experts = _experts(case, layer.experts)
+    return LayerWeights(size, parameters.total(), *experts, copies, tuple(parameters.items()))
 
 
 def _bytes(case: Case, scheme: Scheme | None, outputs: int, inputs: int) -> int:

@@ -51,12 +51,12 @@ def test_the_dispatch_buffer_is_counted_and_named(monkeypatch):
 def test_eager_steps_wait_for_the_cpu(monkeypatch):
     layout = Layout(tp=32, ep=True)
     graphs, eager = on_a3(), on_a3("--enforce-eager")
-    assert "the CPU needs about 27 ms" in eager.notes(layout)[0]
+    assert "the CPU needs about 83 ms" in eager.notes(layout)[0]
     speeds = [judge.judge(layout).speed.one_request for judge in (graphs, eager)]
     monkeypatch.setenv("HWPLUGIN_ASCEND_SPEEDUPS", "0")
     speeds.append(graphs.judge(layout).speed.one_request)
     assert speeds[0] > 60
-    assert speeds[1:] == pytest.approx([37.5, 18.7], rel=0.02)
+    assert speeds[1:] == pytest.approx([1000 / 83, 1000 / 150], rel=0.02)
 
 
 @pytest.mark.parametrize("config", [DENSE, MOE], ids=["dense", "experts"])

@@ -18,7 +18,8 @@ def ranking(judge, objective=Objective.THROUGHPUT, **wishes):
 def test_each_objective_has_its_own_winner():
     judge = make_judge(LARGE_MLA, nodes=1)
     latency, throughput, capacity = (ranking(judge, objective)[0] for objective in Objective)
-    assert latency.layout == Layout(tp=8)
+    assert latency.layout.dp == 1
+    assert latency.speed.one_request > 1.2 * throughput.speed.one_request
     assert throughput.speed.cluster > latency.speed.cluster
     assert capacity.memory.tokens * capacity.layout.dp > 4 * latency.memory.tokens
 

@@ -7,9 +7,13 @@ import statistics
 import pytest
 
 from hwplugin import check
+from hwplugin.hardware.catalogue import RECORDS
 from hwplugin.topology import planner
+from hwplugin.topology.estimates.pace import fit_of
 from hwplugin.topology.machines.devices import GIB
 from hwplugin.topology.models.config import find_model
+from hwplugin.topology.shapes import shapes
+from scripts import fit_speeds
 from tests.ut.topology.configs import make_judge, rules, verdict
 
 DEVICES = {"RTX PRO": "rtx-pro-6000", "H100": "h100-80gb", "H200": "h200", "B200": "b200"}
@@ -147,3 +151,23 @@ def test_dcp_multiplies_glms_cache_and_slows_one_request(configs, device):
     assert two.memory.tokens / one.memory.tokens == pytest.approx(2, rel=0.05)
     assert four.memory.tokens / one.memory.tokens == pytest.approx(4, rel=0.05)
     assert one.speed.one_request > max(two.speed.one_request, four.speed.one_request)
+
+
+@pytest.mark.parametrize("shape", shapes(), ids=lambda shape: shape.name)
+def test_a_recorded_shape_plans_as_its_publishers_config(configs, shape):
+    recorded = shape.config(shape.published, RECORDS["cuda"])
+    published = configs[shape.hub_id.replace("/", "--")]
+    ours, theirs = (verdict(config, "b200", tp=8) for config in (recorded, published))
+    assert ours.memory.weights == pytest.approx(theirs.memory.weights, rel=0.01)
+    assert ours.memory.token_bytes == theirs.memory.token_bytes
+    assert ours.memory.context == theirs.memory.context
+
+
+@pytest.mark.parametrize(("backend", "median"), [("cuda", 8), ("ascend", 6)])
+def test_the_fitted_speeds_against_published_runs(shared_planner, backend, median):
+    """The nightly tests hold each pair of model and device out of the fit."""
+    runs = fit_speeds.read_rows(shared_planner)
+    runs = [run for run in runs if run.roofline.case.backend == backend]
+    errors = fit_speeds.errors_of(fit_speeds.ratios(runs, fit_of(backend).pace))
+    print(errors)
+    assert errors.tpot_median <= median

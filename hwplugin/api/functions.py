@@ -104,7 +104,7 @@ def size(
     if not isinstance(price, Mapping | None):
         raise BadInputError(f"price is {price!r}.", 'Give a dictionary such as {"h200": 3.5}.')
     demand = Demand(request_rate, input_len, output_len, ttft_ms, tpot_ms)
-    question = _question(model, "", options)
+    question = _question(model, "", options, seeks_cluster=True)
     path = as_path("output", output)
     return size_deployments(question, devices, demand, price or {}, path, _port(port))
 
@@ -147,7 +147,12 @@ def _take_traffic(options: dict[str, object]) -> Traffic:
     return Traffic(**given)  # type: ignore[arg-type]  # it checks them itself
 
 
-def _question(model: str | Path, device: str | Path, options: Mapping[str, object]) -> Question:
+def _question(
+    model: str | Path,
+    device: str | Path,
+    options: Mapping[str, object],
+    seeks_cluster: bool = False,
+) -> Question:
     known = [field.name for field in fields(Question) if field.name != "line"]
     of_load = [field.name for field in fields(Traffic) if field.name not in options]
     for name in sorted(options.keys() - known):
@@ -158,4 +163,5 @@ def _question(model: str | Path, device: str | Path, options: Mapping[str, objec
             f"{hint}A layout is tp, pp, dp, dcp and ep. Give vLLM's other flags as a list in "
             "`arguments`.",
         )
-    return with_line(Question(model, device, **options))  # type: ignore[arg-type]  # it checks them
+    question = Question(model, device, **options)  # type: ignore[arg-type]  # it checks them
+    return with_line(question, seeks_cluster=seeks_cluster)

@@ -42,11 +42,14 @@ _TAKEN = (*_FIELDS, _PCP, _ELASTIC, "--model", "--config", "--port", "--nnodes")
 Flags = Mapping[str, Flag]  # the last of each name
 
 
-def with_line(question: Question, read_stdin: Callable[[], str] | None = None) -> Question:
+def with_line(
+    question: Question, read_stdin: Callable[[], str] | None = None, seeks_cluster: bool = False
+) -> Question:
     """With the model and the layout in their own fields, and only other flags in `arguments`.
 
     The question's own fields win over a whole line and over a --config file, so that one line can
     be tried in several ways. Flags that merely follow the question count as later repeats.
+    With `seeks_cluster`, the devices that the line makes visible say nothing about the nodes.
     """
     model, command = _command(question, read_stdin)
     named, typed = read_flags(command.words, may_name_model=command.is_whole or not model)
@@ -58,7 +61,7 @@ def with_line(question: Question, read_stdin: Callable[[], str] | None = None) -
 
     model = model or named or _value(last, "--model")
     if not model and read_stdin and not command.is_whole and "--config" not in last:
-        return with_line(replace(question, model=STDIN_WORD), read_stdin)
+        return with_line(replace(question, model=STDIN_WORD), read_stdin, seeks_cluster)
     if not model:
         raise BadInputError(
             "No model is named.", "Name a hub id, a model folder or a config.json before the flags."
@@ -72,7 +75,8 @@ def with_line(question: Question, read_stdin: Callable[[], str] | None = None) -
     )
     arguments = [word for flag in kept for word in flag.words()]
     question = replace(question, model=model, arguments=arguments, line=line)
-    return _with_nodes(_with_layout(question, last), last)
+    question = _with_span(_with_layout(question, last), last)
+    return question if seeks_cluster else _with_visible_devices(question, last)
 
 
 def _command(question: Question, read_stdin: Callable[[], str] | None) -> tuple[str, Command]:
@@ -140,7 +144,7 @@ def _with_layout(question: Question, last: Flags) -> Question:
     return replace(question, **sizes, **switches)  # type: ignore[arg-type]  # it checks them
 
 
-def _with_nodes(question: Question, last: Flags) -> Question:
+def _with_span(question: Question, last: Flags) -> Question:
     """As the line spreads its ranks, unless the question says otherwise."""
     span = _count(last, "--nnodes")
     local = _count(last, "--data-parallel-size-local", is_needed=False)
@@ -148,8 +152,11 @@ def _with_nodes(question: Question, last: Flags) -> Question:
         span = question.dp // local
     if span and not question.nodes_per_replica:
         # With no -pp, vLLM has one stage, where --nodes-per-replica would put one on each node.
-        question = replace(question, nodes_per_replica=span, pp=question.pp or 1)
+        return replace(question, nodes_per_replica=span, pp=question.pp or 1)
+    return question
 
+
+def _with_visible_devices(question: Question, last: Flags) -> Question:
     visible = _visible_devices(question.line.environment)
     if not visible or question.devices_per_node or question.topology:
         return question

@@ -106,7 +106,7 @@ def asks_a_question(command: Callable[..., None]) -> Callable[..., None]:
         given = {name: values.pop(name) for name in shared}
         if has_own_device:
             given["device"] = ""
-        question = with_line(Question(**given), read_stdin)
+        question = with_line(Question(**given), read_stdin, seeks_cluster=has_own_device)
         command(question, **values)
         if values.get("output"):
             for sentence in not_saved(question):

@@ -183,3 +183,11 @@ def test_models_follow_the_chip_and_the_context():
     assert long.models
     assert all(fit.longest_context >= 131_072 for fit in long.models)
     assert "Qwen3-8B" in {one.model for one in long.rejected}
+
+
+def test_a_lines_visible_devices_do_not_limit_the_nodes(hwplugin, model):
+    line = f"CUDA_VISIBLE_DEVICES=0,1 vllm serve {model} -tp 2"
+    expected = size(model, DEVICES, **DEMAND, tp=2)
+    assert expected.options[0].nodes > 1
+    assert size(line, DEVICES, **DEMAND) == expected
+    assert json.loads(hwplugin("size", line, *FLAGS, "--json")[1]) == expected.to_dict()

@@ -52,7 +52,7 @@ class Case:
     @property
     def wants_graphs(self) -> bool:
         switch = self.hardware.graphs_switch
-        if switch is None or self.options.enforce_eager:
+        if switch is None or self.options.declines_graphs:
             return False
         return asks_for_graphs(switch.under(self.options.environment))
 

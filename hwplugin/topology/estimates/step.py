@@ -40,7 +40,7 @@ def issuing(case: Case, pace: Pace) -> Issuing:
     calls = case.hardware.host_calls
     eager_share = 1.0
     replayed_share = 0.0
-    replays = case.hardware.has_vllms_kernels and not case.options.enforce_eager
+    replays = case.hardware.has_vllms_kernels and case.options.replays_vllms_graphs
     if calls:
         eager_share = calls.fused_layer / calls.plain_layer if case.may_use_prolog else 1
         replayed_share = calls.replayed_layer / calls.plain_layer

@@ -57,11 +57,13 @@ _NAMES = (
     "--dcp-comm-backend",
     "--spec-method",
     "--spec-model",
+    "--optimization-level",
 )
 _OBJECTS = ("--hf-overrides", "--kv-transfer-config", "--watermark-config")
 _DRAFT_SHORTHANDS = MappingProxyType(
     {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 )
+_NO_GRAPHS = ("NONE", "0")  # the mode by its name, and by its value
 _DTYPES = ("auto", "half", "float16", "bfloat16", "float", "float32")
 # Each changes how memory is used, in a way that the planner does not follow.
 _UNCOUNTED_FLAGS = (
@@ -111,6 +113,8 @@ class Options:
     draft_options: Mapping[str, object] = field(default_factory=dict)  # all of its JSON
     load_format: str = "auto"
     use_replayssm: bool = False
+    cudagraph_mode: str = ""  # of --compilation-config
+    optimization_level: str = ""
     # The variables that a pasted line sets. They stand over those of this process.
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
 
@@ -126,6 +130,16 @@ class Options:
     @property
     def has_micro_batches(self) -> bool:
         return self.enable_dbo or self.ubatch_size > 1
+
+    @property
+    def declines_graphs(self) -> bool:
+        return self.enforce_eager or self.cudagraph_mode in _NO_GRAPHS
+
+    @property
+    def replays_vllms_graphs(self) -> bool:
+        """-O0 only changes vLLM's default, which a backend with graphs of its own replaces."""
+        is_off_by_default = self.optimization_level == "0" and not self.cudagraph_mode
+        return not (self.declines_graphs or is_off_by_default)
 
     @property
     def disables_mla(self) -> bool:
@@ -166,6 +180,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--spec-tokens", type=_size)
     parser.add_argument("--speculative-config", "-sc", type=_settings)
     parser.add_argument("--attention-config", "-ac", type=_settings)
+    parser.add_argument("--compilation-config", "-cc", type=_settings_if_any)
     parser.add_argument("--eplb-config", type=_eplb_settings)
     # It is a flag of its own, and must not pass for the beginning of --watermark-config.
     parser.add_argument("--watermark")
@@ -197,6 +212,8 @@ def read_options(words: Sequence[str]) -> Options:
     eplb = given.pop("eplb_config", {})
     if backend := given.pop("attention_config", {}).get("backend"):
         given.setdefault("attention_backend", str(backend))
+    if (mode := given.pop("compilation_config", {}).get("cudagraph_mode")) is not None:
+        given["cudagraph_mode"] = str(mode).upper()
     return Options(
         **given,
         flags=flags,
@@ -246,6 +263,13 @@ def _json_object(text: str) -> JsonObject:
 
 def _settings(text: str) -> JsonObject:
     return {key.replace("-", "_"): value for key, value in _json_object(text).items()}
+
+
+def _settings_if_any(text: str) -> JsonObject:
+    """For a flag that seldom matters to the planner, so that it may be an unset $NAME."""
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        return _settings(text)
+    return {}
 
 
 def _eplb_settings(text: str) -> JsonObject:

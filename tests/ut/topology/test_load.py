@@ -231,3 +231,22 @@ def test_a_request_beyond_the_context_is_a_problem(save):
 def test_a_bad_load_is_named(save, load):
     with pytest.raises(BadInputError, match=next(iter(load))):
         check(save(DENSE), "h200", **load)
+
+
+@pytest.mark.parametrize(
+    ("device", "flags", "has_graphs"),
+    [
+        ("h200", "-cc.cudagraph_mode NONE", False),
+        ("h200", "-O0", False),
+        ("h200", "-O0 -cc.cudagraph_mode FULL", True),
+        ("h200", "--compilation-config $UNSET", True),
+        ("ascend-910b", """--compilation-config '{"cudagraph_mode": "none"}'""", False),
+        ("ascend-910b", "-O0", True),
+    ],
+)
+def test_every_way_to_turn_graphs_off_counts(save, device, flags, has_graphs):
+    def load(words):
+        return check(f"vllm serve {save(DENSE)} {words}", device, max_concurrency=1).load
+
+    assert load("") != load("--enforce-eager")
+    assert load(flags) == load("" if has_graphs else "--enforce-eager")

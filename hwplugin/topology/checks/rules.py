@@ -17,7 +17,7 @@ from hwplugin.topology.checks.features import check_backend as check_backend
 from hwplugin.topology.checks.shard_rules import SLOW_KERNEL, quantised_shards
 from hwplugin.topology.models.model import CacheKind, Count, Split
 from hwplugin.topology.models.quantisation import Format
-from hwplugin.topology.serving.options import FP8_CACHES
+from hwplugin.topology.serving.options import FP8_CACHES, LONGEST_THAT_FITS
 
 # Of FlashMLA's sparse kernel with an FP8 cache under DCP.
 SPARSE_FP8_HEADS_BELOW, SPARSE_FP8_GATHERED_HEADS = 32, 128
@@ -41,6 +41,7 @@ def check_layout(case: Case) -> list[Problem]:
         _sparse_attention,
         _cache_type,
         _context,
+        _batch,
     ):
         found += rule(case)
     return list(dict.fromkeys(found))
@@ -246,3 +247,26 @@ def _context(case: Case) -> Iterator[Problem]:
                 f"{envs.VLLM_ALLOW_LONG_MAX_MODEL_LEN.name}=1 lifts this rule."
             )
         yield Problem("context", message, is_warning=case.allows_long_context, is_certain=False)
+
+
+def _batch(case: Case) -> Iterator[Problem]:
+    options = case.options
+    tokens = options.max_num_batched_tokens
+    requests = options.max_num_seqs
+    active = options.max_num_active_seqs
+    if requests and active and active > requests:
+        message = f"--max-num-active-seqs {active} is more than --max-num-seqs {requests}."
+        yield Problem("batch", message, is_certain=False)
+    if not tokens:
+        return
+    if requests and tokens < requests:
+        message = f"--max-num-batched-tokens {tokens} is less than --max-num-seqs {requests}."
+        yield Problem("batch", message, is_certain=False)
+    asked = options.max_model_len
+    context = case.model.context if asked is None or asked == LONGEST_THAT_FITS else asked
+    if tokens < context and not options.enable_chunked_prefill:
+        message = (
+            f"Without chunked prefill, --max-num-batched-tokens {tokens} must hold the whole "
+            f"context of {context} tokens. Raise it, or lower --max-model-len."
+        )
+        yield Problem("batch", message, is_certain=False)

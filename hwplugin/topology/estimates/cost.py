@@ -74,5 +74,7 @@ class Roofline:
 
     def _replica(self, load: Load, cached_requests: float) -> Replica:
         device = self.cluster.device
-        limits = (batch_requests(self.case, device), batch_tokens(self.case, device))
+        requests = batch_requests(self.case, device)
+        active = min(requests, self.case.options.max_num_active_seqs or requests)
+        limits = (active, batch_tokens(self.case, device))
         return Replica(self.step, load, cached_requests, *limits)

@@ -72,14 +72,16 @@ def batch_tokens(case: Case, device: Device) -> int:
     """vLLM's default for a server, unless the options name one."""
     if case.options.max_num_batched_tokens:
         return case.options.max_num_batched_tokens
+    factor = case.options.default_batch_factor
     if device.memory_gib >= 160:
-        return 16_384
-    return 8192 if _has_large_batches(device) else 2048
+        return factor * 16_384
+    return factor * (8192 if _has_large_batches(device) else 2048)
 
 
 def batch_requests(case: Case, device: Device) -> int:
     """Likewise."""
-    return case.options.max_num_seqs or (1024 if _has_large_batches(device) else 256)
+    usual = 1024 if _has_large_batches(device) else 256
+    return case.options.max_num_seqs or case.options.default_batch_factor * usual
 
 
 def _has_large_batches(device: Device) -> bool:

@@ -39,6 +39,7 @@ DEFAULT_DRAFT_SAMPLING = MappingProxyType(
 _SWITCHES = (
     "--language-model-only",
     "--enforce-eager",
+    "--enable-chunked-prefill",
     "--enable-lora",
     "--enable-sleep-mode",
     "--enable-batch-sharded-sampling",
@@ -47,7 +48,13 @@ _SWITCHES = (
     "--use-fp64-gumbel",
     "--use-replayssm",
 )
-_SIZES = ("--max-num-batched-tokens", "--max-num-seqs", "--block-size", "--kv-cache-memory-bytes")
+_SIZES = (
+    "--max-num-batched-tokens",
+    "--max-num-seqs",
+    "--block-size",
+    "--kv-cache-memory-bytes",
+    "--max-num-active-seqs",
+)
 _AMOUNTS = ("--cpu-offload-gb", "--kv-offloading-size", "--offload-group-size", "--ubatch-size")
 _NAMES = (
     "--revision",
@@ -58,6 +65,7 @@ _NAMES = (
     "--spec-method",
     "--spec-model",
     "--optimization-level",
+    "--performance-mode",
 )
 _OBJECTS = ("--hf-overrides", "--kv-transfer-config", "--watermark-config")
 _DRAFT_SHORTHANDS = MappingProxyType(
@@ -115,6 +123,9 @@ class Options:
     use_replayssm: bool = False
     cudagraph_mode: str = ""  # of --compilation-config
     optimization_level: str = ""
+    max_num_active_seqs: int | None = None
+    enable_chunked_prefill: bool = True
+    performance_mode: str = "balanced"
     # The variables that a pasted line sets. They stand over those of this process.
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
 
@@ -130,6 +141,11 @@ class Options:
     @property
     def has_micro_batches(self) -> bool:
         return self.enable_dbo or self.ubatch_size > 1
+
+    @property
+    def default_batch_factor(self) -> int:
+        """On vLLM's defaults for the tokens and the requests of a step."""
+        return 2 if self.performance_mode == "throughput" else 1
 
     @property
     def declines_graphs(self) -> bool:
@@ -154,6 +170,8 @@ class Options:
             doubts.append(f"The planner counts a byte for each value of {self.kv_cache_dtype}")
         if self.enable_lora:
             doubts.append("The planner does not count LoRA adapters")
+        if not (self.enable_chunked_prefill or self.max_num_batched_tokens):
+            doubts.append("The planner does not count the larger steps of unchunked prompts")
         if uncounted := [flag for flag in _UNCOUNTED_FLAGS if flag in self.flags]:
             doubts.append(f"The planner does not count {' or '.join(uncounted)}")
         return doubts

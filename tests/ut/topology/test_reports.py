@@ -247,3 +247,27 @@ def test_what_is_no_model_is_called_what_it_is(tmp_path, name, content, named, c
 def test_a_name_that_is_no_hub_id(name, cause):
     with pytest.raises(BadInputError, match=cause):
         check(name, "h200")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--max-num-batched-tokens 128 --max-num-seqs 256", "less than --max-num-seqs 256"),
+        ("--max-num-batched-tokens 128", ""),
+        ("--max-num-active-seqs 9 --max-num-seqs 8", "more than --max-num-seqs 8"),
+        ("--no-enable-chunked-prefill --max-num-batched-tokens 2048", "whole context"),
+        ("--no-enable-chunked-prefill --max-num-batched-tokens 2048 --max-model-len 2K", ""),
+    ],
+)
+def test_limits_that_vllms_scheduler_refuses(ask, flags, cause):
+    result = ask(DENSE, flags=flags)
+    assert result.valid == (not cause)
+    assert cause in messages(result)
+
+
+def test_other_flags_of_the_scheduler_count_or_get_a_note(ask, save):
+    doubled = ask(DENSE, flags="--max-num-batched-tokens 16384 --max-num-seqs 2048")
+    assert ask(DENSE, flags="--performance-mode throughput") == doubled != ask(DENSE)
+    assert "unchunked" in ask(DENSE, flags="--no-enable-chunked-prefill").notes[0]
+    line = f"vllm serve {save(DENSE)} --max-num-active-seqs 2"
+    assert check(line, "h200", max_concurrency=64).load.running_requests == 2

@@ -22,6 +22,16 @@ FP8_TRITON_CAPABILITY = 89
 BFLOAT16_CAPABILITY = 80
 FP8_BLOCK = 128
 _DTYPE_NAMES = MappingProxyType({"half": "float16", "float": "float32"})
+# What vLLM calls the inputs of a vision tower, by the start of the architecture's name.
+_USUAL_MEDIA = ("image", "video")
+_MEDIA = MappingProxyType(
+    {
+        **dict.fromkeys(
+            ("Gemma3For", "Llama4", "Mistral3", "Pixtral", "KimiK3", "KimiVL"), ("image",)
+        ),
+        "KimiK25": ("vision_chunk",),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -171,6 +181,14 @@ class Case:
     @property
     def padded_vocab(self) -> int:
         return round_up(self.model.vocab, VOCAB_PADDING)
+
+    @property
+    def loads_tower(self) -> bool:
+        """vLLM leaves it out where a prompt may hold none of its inputs."""
+        name = self.model.architecture
+        media = next((own for start, own in _MEDIA.items() if name.startswith(start)), _USUAL_MEDIA)
+        is_unused = self.options.language_model_only or self.options.refused_media.issuperset(media)
+        return self.model.tower is not None and not is_unused
 
     @property
     def splits_tower(self) -> bool:

@@ -56,7 +56,7 @@ def left_out(case: Case) -> list[str]:
         "hits in the prefix cache": True,
         "requests of unequal length": True,
         "uneven use of the experts": layout.ep,
-        "images": bool(model.tower) and not options.language_model_only,
+        "images": case.loads_tower,
         f"speculation by {options.speculative_config}": options.speculative_config and not has_mtp,
         "the overlap of micro-batches": options.has_micro_batches,
         "LoRA adapters": options.enable_lora,

@@ -61,7 +61,7 @@ def _of_layers(case: Case, tokens: int) -> int:
 
 def _of_tower(case: Case) -> int:
     tower = case.model.tower
-    if tower is None or case.options.language_model_only:
+    if tower is None or not case.loads_tower:
         return 0
     width = tower.width // (case.layout.tp if case.splits_tower else 1)
     # Most towers have no gate, and one copy of the MLP's width then serves.

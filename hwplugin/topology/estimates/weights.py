@@ -79,7 +79,7 @@ def stage_bytes(case: Case, stage: Stage, layers: list[LayerWeights]) -> int:
         size += head_bytes(case)
     if stage.is_last and options.has_drafts and model.quantisation == modelslim.METHOD:
         size += head_bytes(case)  # under QuaRot, the draft cannot share the model's
-    if model.tower and stage.is_first and not options.language_model_only:
+    if model.tower and stage.is_first and case.loads_tower:
         shards = case.layout.tp if case.splits_tower else 1
         size += model.tower.parameters * case.dtype_bytes // shards
     return size

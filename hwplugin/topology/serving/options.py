@@ -126,6 +126,7 @@ class Options:
     max_num_active_seqs: int | None = None
     enable_chunked_prefill: bool = True
     performance_mode: str = "balanced"
+    refused_media: frozenset[str] = frozenset()  # those that --limit-mm-per-prompt sets to 0
     # The variables that a pasted line sets. They stand over those of this process.
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
 
@@ -199,6 +200,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--speculative-config", "-sc", type=_settings)
     parser.add_argument("--attention-config", "-ac", type=_settings)
     parser.add_argument("--compilation-config", "-cc", type=_settings_if_any)
+    parser.add_argument("--limit-mm-per-prompt", dest="refused_media", type=_refused_media)
     parser.add_argument("--eplb-config", type=_eplb_settings)
     # It is a flag of its own, and must not pass for the beginning of --watermark-config.
     parser.add_argument("--watermark")
@@ -288,6 +290,14 @@ def _settings_if_any(text: str) -> JsonObject:
     with contextlib.suppress(argparse.ArgumentTypeError):
         return _settings(text)
     return {}
+
+
+def _refused_media(text: str) -> frozenset[str]:
+    return frozenset(
+        medium
+        for medium, limit in _settings_if_any(text).items()
+        if (limit.get("count") if isinstance(limit, dict) else limit) == 0
+    )
 
 
 def _eplb_settings(text: str) -> JsonObject:

@@ -18,6 +18,7 @@ from tests.ut.topology.configs import (
     MLA,
     MOE,
     SPARSE,
+    VISION,
     quantised,
 )
 
@@ -271,3 +272,10 @@ def test_other_flags_of_the_scheduler_count_or_get_a_note(ask, save):
     assert "unchunked" in ask(DENSE, flags="--no-enable-chunked-prefill").notes[0]
     line = f"vllm serve {save(DENSE)} --max-num-active-seqs 2"
     assert check(line, "h200", max_concurrency=64).load.running_requests == 2
+
+
+def test_a_tower_that_may_get_no_input_is_not_loaded(ask):
+    limit = "--limit-mm-per-prompt"
+    without = ask(VISION, flags="--language-model-only")
+    assert ask(VISION, flags=f"{limit}.image 0 {limit}.video.count 0") == without
+    assert ask(VISION, flags=f"{limit}.image 0") == ask(VISION) != without

@@ -39,6 +39,7 @@ def command_in_words(words: Sequence[str]) -> Command:
 
 def command_in_text(text: str, source: str) -> Command:
     exported: dict[str, str] = {}
+    unexported: dict[str, str] = {}
     found = []
     commands = shell.commands(text)
     for words in commands:
@@ -46,9 +47,16 @@ def command_in_text(text: str, source: str) -> Command:
         if command.is_whole:
             found.append(Command(command.words, {**exported, **command.environment}, True))
         elif "export" in words:
-            exported |= shell.assignments(words)
+            unexported |= shell.assignments(words)
+            names = (word.partition("=")[0] for word in words)
+            exported |= {name: unexported.pop(name) for name in names if name in unexported}
         elif "unset" in words:
             exported = {name: value for name, value in exported.items() if name not in words}
+            unexported = {name: value for name, value in unexported.items() if name not in words}
+        elif all(map(shell.ASSIGNMENT.match, words)):
+            # A variable that is already exported passes its new value on.
+            for name, value in shell.assignments(words).items():
+                (exported if name in exported else unexported)[name] = value
     if len(found) > 1:
         raise BadInputError(
             f"{source} holds {len(found)} `vllm serve` commands.", "Give one at a time."
@@ -74,4 +82,6 @@ def _start_of_arguments(words: Sequence[str]) -> int | None:
             return index + 1
         if image is None and _IMAGE.fullmatch(word) and "run" in words:
             image = index + 1
+    if image is not None and list(words[image : image + 1]) == ["serve"]:
+        return image + 1  # with `--entrypoint vllm`
     return image

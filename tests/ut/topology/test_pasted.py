@@ -36,6 +36,9 @@ PASTES = {
     "redirected": f"nohup env A=1 /opt/bin/vllm serve m {FLAGS} >log 2>&1 | tee x &",
     "script": '#!/bin/sh\nM=m\nexport A=1 B=2\nunset B\ncd x && vllm serve "$M" -tp ${T:-2} '
     '--hf-overrides "{\\"a\\": \\"b#c; d\\"}"\necho done',
+    "exported later": f"A=1\nB=2\nexport A\nvllm serve m {FLAGS}",
+    "set again": f"export A=0\nA=1\nvllm serve m {FLAGS}",
+    "entrypoint": f"docker run -e A=1 --entrypoint vllm vllm/vllm-openai serve m {FLAGS}",
     "module": f"A=1 python3 -m vllm.entrypoints.openai.api_server m {FLAGS}",
     "docker": f"docker run --gpus all -e A=1 -p 80:80 vllm/vllm-openai:latest m {FLAGS}",
 }

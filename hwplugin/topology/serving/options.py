@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from hwplugin import envs
 from hwplugin.errors import BadInputError
 from hwplugin.topology.serving.layout import MAX_DEVICES
-from hwplugin.topology.serving.spelling import JsonObject, respell, size_of
+from hwplugin.topology.serving.spelling import JsonObject, respell, size_of, with_plain_sizes
 from hwplugin.topology.usage import DEFAULT_ALL_TO_ALL
 
 LONGEST_THAT_FITS = -1  # vLLM's `--max-model-len auto`
@@ -67,7 +67,7 @@ _NAMES = (
     "--optimization-level",
     "--performance-mode",
 )
-_OBJECTS = ("--hf-overrides", "--kv-transfer-config", "--watermark-config")
+_CONFIGS = ("--kv-transfer-config", "--watermark-config")
 _DRAFT_SHORTHANDS = MappingProxyType(
     {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 )
@@ -196,6 +196,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--runner", choices=("auto", "generate", "pooling", "draft"))
     parser.add_argument("--convert", choices=("auto", "none", "embed", "classify"))
     parser.add_argument("--quantization", "-q")
+    parser.add_argument("--hf-overrides", type=_json_object)
     parser.add_argument("--spec-tokens", type=_size)
     parser.add_argument("--speculative-config", "-sc", type=_settings)
     parser.add_argument("--attention-config", "-ac", type=_settings)
@@ -213,7 +214,7 @@ def build_parser() -> argparse.ArgumentParser:
         (_SIZES, _size),
         (_AMOUNTS, _amount),
         (_NAMES, str),
-        (_OBJECTS, _json_object),
+        (_CONFIGS, _config),
     ):
         for flag in flags:
             parser.add_argument(flag, type=kind)
@@ -281,8 +282,12 @@ def _json_object(text: str) -> JsonObject:
     raise argparse.ArgumentTypeError("it is not a JSON object")
 
 
+def _config(text: str) -> JsonObject:
+    return _json_object(with_plain_sizes(text))
+
+
 def _settings(text: str) -> JsonObject:
-    return {key.replace("-", "_"): value for key, value in _json_object(text).items()}
+    return {key.replace("-", "_"): value for key, value in _config(text).items()}
 
 
 def _settings_if_any(text: str) -> JsonObject:

@@ -10,6 +10,7 @@ from hwplugin.errors import BadInputError
 MAX_KEY_DEPTH = 32
 _DOTTED = re.compile(r"(--?[A-Za-z][\w-]*)\.([^=]*)(?:=(.*))?", re.DOTALL)
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?)([kmgtKMGT]?)")
+_STRING_OR_SIZE = re.compile(r'"(?:[^"\\]|\\.)*+"?|(?<![\w.])([\d.]++[kmgtKMGT])\b')
 _LEVEL = re.compile(r"-O(?:=?(.+))?")
 
 JsonObject = dict[str, object]
@@ -44,6 +45,11 @@ def size_of(text: str) -> int | None:
     number, suffix = match.groups()
     unit = (1024 if suffix.isupper() else 1000) ** ("kmgt".find(suffix.lower() or " ") + 1)
     return int(float(number) * unit) if suffix.islower() or number.isdecimal() else None
+
+
+def with_plain_sizes(text: str) -> str:
+    """In the JSON of one of its configs, vLLM takes a bare 80m for a number."""
+    return _STRING_OR_SIZE.sub(lambda found: str(size_of(found[1] or "") or found[0]), text)
 
 
 def _dashed(word: str) -> str:

@@ -27,6 +27,7 @@ from hwplugin.topology.serving.vllm_flags import RETIRED
         ),
         ("--hf-overrides.a+ x --hf-overrides.a+ y", "hf_overrides", {"a": ["x", "y"]}),
         ("--hf-overrides.a 4K", "hf_overrides", {"a": 4096}),
+        ('--kv-transfer-config {"a":80m,"b":"1K"}', "kv_transfer_config", {"a": 8e7, "b": "1K"}),
         ("--seed -0.5 --chat-template=a.jinja --max-num-seqs 9", "max_num_seqs", 9),
     ],
 )

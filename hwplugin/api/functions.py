@@ -81,6 +81,7 @@ def size(
     ttft_ms: float | None = None,
     tpot_ms: float | None = None,
     price: Mapping[str, float] | None = None,
+    calibrate: str | Path | None = None,
     output: str | Path | None = None,
     port: int = DEFAULT_PORT,
     **options: object,
@@ -96,6 +97,7 @@ def size(
         ttft_ms: the longest mean time to the first token.
         tpot_ms: the longest mean time for each further token.
         price: what one device costs for an hour, by its name.
+        calibrate: a result of `vllm bench serve` on the one device that is named.
         output: where to save the cheapest, for `hwplugin launch`.
         port: of the first replica's API on a node, in the saved plan.
         options: as for `plan`, with no load. `nodes` is the most that may be used.
@@ -106,7 +108,9 @@ def size(
     demand = Demand(request_rate, input_len, output_len, ttft_ms, tpot_ms)
     question = _question(model, "", options, seeks_cluster=True)
     path = as_path("output", output)
-    return size_deployments(question, devices, demand, price or {}, path, _port(port))
+    return size_deployments(
+        question, devices, demand, price or {}, path, _port(port), calibrate=calibrate
+    )
 
 
 def models(

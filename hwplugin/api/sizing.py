@@ -7,6 +7,7 @@ from pathlib import Path
 from hwplugin.api.answers import notes, require_the_real_checkpoint, save_best
 from hwplugin.api.question import Question
 from hwplugin.api.size_results import Miss, MissedTarget, SizeOption, SizeResult
+from hwplugin.api.traffic import Traffic
 from hwplugin.errors import BadInputError
 from hwplugin.launch.plan import DEFAULT_PORT
 from hwplugin.topology import planner
@@ -45,12 +46,16 @@ def size_deployments(
     output: Path | None = None,
     port: int = DEFAULT_PORT,
     wants_frontier: bool = False,
+    calibrate: str | Path | None = None,
 ) -> SizeResult:
     """`question.nodes` is the most that may be used. The cheapest is saved to `output`."""
     _refuse_what_cannot_be_sized(question, devices)
     if output:
         require_the_real_checkpoint(question, "--output")
     by_name = {find_device(str(device)).name: device for device in devices}
+    if calibrate is not None and len(by_name) > 1:
+        raise BadInputError("The run of --calibrate is of one kind of device.", "Name only that.")
+    traffic = Traffic(calibrate=calibrate)
     prices = _checked_prices(prices, by_name)
     files = question.files()
     found: list[_Found] = []
@@ -58,7 +63,7 @@ def size_deployments(
     frontier: list[SizeOption] = []
     for name, device in by_name.items():
         asked = replace(question, device=device, nodes=question.nodes or DEFAULT_MOST_NODES)
-        judge, surveyed = _survey(asked, files, demand)
+        judge, surveyed = _survey(asked, files, demand, traffic)
         sizer = Sizer(judge, (one for one in surveyed if one.works), demand)
         price = prices.get(name)
         sized = [_Found(judge, one, price) for one in sizer.cheapest()]
@@ -109,8 +114,10 @@ def _checked_prices(
     return checked
 
 
-def _survey(question: Question, files: ModelFiles, demand: Demand) -> tuple[Judge, list[Verdict]]:
-    judge = question.judge(files, question.cluster())
+def _survey(
+    question: Question, files: ModelFiles, demand: Demand, traffic: Traffic
+) -> tuple[Judge, list[Verdict]]:
+    judge = traffic.applied_to(question.judge(files, question.cluster()), question.wishes())
     # The load is there to reject the layouts that cannot hold one request of it.
     judge = replace(judge, load=Load(demand.input_len, demand.output_len), estimates_speed=False)
     return judge, planner.survey(judge, question.wishes())

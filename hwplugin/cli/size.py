@@ -14,6 +14,7 @@ from hwplugin.cli.bench_plot import PlotFlag
 from hwplugin.cli.output import EXIT_FAILED, JsonFlag, print_json
 from hwplugin.cli.question import Question, asks_a_question
 from hwplugin.cli.size_plot import save_cost_plot
+from hwplugin.cli.traffic import Calibrate
 from hwplugin.errors import BadInputError
 from hwplugin.launch.plan import DEFAULT_PORT, MAX_PORT
 from hwplugin.topology.sizing import Demand
@@ -47,13 +48,14 @@ def size(
     port: Annotated[
         int, typer.Option(min=1, max=MAX_PORT, help="Of the first replica's API on a node.")
     ] = DEFAULT_PORT,
+    calibrate: Calibrate = None,
     plot: PlotFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find the cheapest deployments that meet targets. --nodes is the most, by default 128."""
     demand = Demand(request_rate, input_len, output_len, ttft_ms, tpot_ms)
     prices = _prices(price or ())
-    result = size_deployments(question, device, demand, prices, output, port, bool(plot))
+    result = size_deployments(question, device, demand, prices, output, port, bool(plot), calibrate)
     if as_json:
         print_json(result.to_dict())
     else:

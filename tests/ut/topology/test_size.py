@@ -191,3 +191,23 @@ def test_a_lines_visible_devices_do_not_limit_the_nodes(hwplugin, model):
     assert expected.options[0].nodes > 1
     assert size(line, DEVICES, **DEMAND) == expected
     assert json.loads(hwplugin("size", line, *FLAGS, "--json")[1]) == expected.to_dict()
+
+
+def test_a_slower_run_asks_for_more_nodes(hwplugin, model, save):
+    usual = check(model, "h200", tp=2, **LENGTHS, max_concurrency=8).load
+    run = {
+        "completed": 100,
+        "total_input_tokens": 200_000,
+        "total_output_tokens": 50_000,
+        "max_concurrency": 8,
+        "mean_ttft_ms": 2 * usual.ttft_ms,
+        "mean_tpot_ms": 2 * usual.tpot_ms,
+        "tp": 2,
+    }
+    path = save(run, "run.json") / "run.json"
+    calibrated = size(model, "h200", **DEMAND, calibrate=path)
+    assert calibrated.options[0].nodes > size(model, "h200", **DEMAND).options[0].nodes
+    assert any(note.startswith("Calibrated") for note in calibrated.notes)
+    status, _, error = hwplugin("size", model, *FLAGS, "--calibrate", path)
+    assert status == 2
+    assert "one kind of device" in error

@@ -134,7 +134,8 @@ def _why_nothing_works(judge: Judge, surveyed: Sequence[Verdict]) -> str:
     if not surveyed:
         return message
     nearest = min(
-        surveyed, key=lambda one: (not one.memory, one.memory.shortfall if one.memory else 0)
+        surveyed,
+        key=lambda one: (not one.memory, max(0, one.memory.shortfall) if one.memory else 0),
     )
     return f"{message} With {nearest.layout}: {nearest.problems[0].message}"
 

@@ -10,6 +10,7 @@ from hwplugin.topology.estimates.load import Load
 from hwplugin.topology.judge import Judge
 from hwplugin.topology.planner import Wishes
 
+USUAL_ERROR_FACTOR = 4  # hardly any published run is further from its estimate
 _LENGTHS = ("input_len", "output_len")
 _ARRIVALS = ("max_concurrency", "request_rate")
 _LAYOUT_KEYS = ("tp", "pp", "dp", "dcp", "ep")
@@ -68,4 +69,7 @@ def _calibrated(judge: Judge, wishes: Wishes, run: Run) -> Judge:
         f"{found.after.tpot_seconds * 1000:.1f} and {found.after.ttft_seconds * 1000:.0f}. "
         "The error grows with the distance from that load."
     )
+    factor = found.after.tpot_seconds / found.before.tpot_seconds
+    if not 1 / USUAL_ERROR_FACTOR < factor < USUAL_ERROR_FACTOR:
+        note += " That is a large correction: make sure that the run is of this model and device."
     return replace(judge, calibrated=found.pace, calibration_note=note)

@@ -79,6 +79,13 @@ def test_longer_waits_do_not_make_a_busy_runs_steps_look_slower(calibrated):
     assert calibrated(run, request_rate=1).load.tpot_ms == pytest.approx(truth, rel=0.05)
 
 
+@pytest.mark.parametrize("factor", [1, 10])
+def test_a_run_far_from_the_estimate_is_doubted(calibrated, factor):
+    run = result(Load(2000, 300, 1))
+    run["mean_tpot_ms"] *= factor
+    assert ("make sure that the run is of this model" in calibrated(run).notes[0]) == (factor > 1)
+
+
 def test_the_runs_metadata_names_its_layout(calibrated):
     ranked = calibrated(result(STEADY, 4, tp="4"), plan)
     alone = next(layout for layout in ranked.layouts if layout.name == "TP1")

@@ -95,6 +95,11 @@ def test_a_device_that_cannot_serve_the_model_says_why(save):
     assert "310P" in miss.message
 
 
+def test_a_request_beyond_the_context_is_shown_on_the_smallest_layout(model):
+    [miss] = size(model, "h200", **DEMAND | {"input_len": 100_000}).misses
+    assert "With TP1: A request of 100,000 + 500 tokens is longer" in miss.message
+
+
 def test_the_command_gives_what_the_function_gives(hwplugin, model):
     prices = ("--price", "h200=3.5", "--price", "ascend-910b=1.5")
     status, printed, _ = hwplugin("size", model, *FLAGS, *prices, "--json")

@@ -34,6 +34,9 @@ class PipelinedSparseModel(DeepseekV2Model):
     ) -> Any:
         if intermediate_tensors is not None:
             utils.copy_pp_buffers(intermediate_tensors, self._handed_on)
+            # No choice is sent for a graph's padding rows. An old one lies outside their requests.
+            for name in self._handed_on:
+                intermediate_tensors[name].zero_()
         output = super().forward(input_ids, positions, intermediate_tensors, inputs_embeds)
         if isinstance(output, IntermediateTensors):
             for name, buffer in self._handed_on.items():

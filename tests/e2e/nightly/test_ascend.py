@@ -204,6 +204,7 @@ def test_a_stage_that_starts_on_a_shared_sparse_choice(start_npu_engine, tiny_mo
     model = tiny_model(**checks.GLM_SPARSE)
     settings = {"VLLM_PP_LAYER_PARTITION": "1,2"}
     with start_npu_engine(model, *FLAGS, "-pp", 2, devices=2, **settings) as engine:
+        assert "hwplugin uses graphs" in engine.log
         gap = checks.mean_gap(engine, parity.load_reference(model))
     assert gap <= checks.SWAPPED_TOKENS_TOLERANCE
 

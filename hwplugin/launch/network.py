@@ -1,8 +1,9 @@
 """This node's place on the network: its address, its interface and its ports."""
 
+import contextlib
 import ipaddress
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import psutil
 
@@ -11,6 +12,8 @@ from hwplugin.errors import BadInputError, CommunicationError
 
 ANY_PORT = 9  # connecting a datagram socket picks a route, and sends nothing
 KEEPALIVE_PROBES = 4
+EVERY_INTERFACE = ("", "0.0.0.0", "::")
+MOST_SOCKET_NAME_BYTES = 107
 
 
 def resolve(name: str) -> str:
@@ -74,6 +77,61 @@ def refuse_busy_ports(host: str, ports: Iterable[int]) -> None:
             raise CommunicationError(
                 f"Cannot listen on port {port} of {host or 'this node'}: {error.strerror}.",
                 "Stop what uses it, or make the plan with another --port.",
+            ) from None
+
+
+@contextlib.contextmanager
+def reserved(host: str, port: int) -> Iterator[None]:
+    """Keeps other launchers off a port on which vLLM will listen only once it has loaded.
+
+    An abstract socket's name has the same scope as a port, and ends with this process.
+    """
+    address = "" if host in EVERY_INTERFACE else host
+    with socket.socket(socket.AF_UNIX) as reservation:
+        try:
+            reservation.bind(f"\0hwplugin {port} {address}".encode()[:MOST_SOCKET_NAME_BYTES])
+        except OSError:
+            raise CommunicationError(
+                f"Another `hwplugin launch` on this node has port {port}.",
+                "Stop it, or make the plan with another --port.",
+            ) from None
+        yield
+
+
+def listens_on(pid: int, port: int) -> bool:
+    """Whether this process does, or one that it started."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        return any(_listens(one, port) for one in (process, *process.children(recursive=True)))
+    return False
+
+
+def _listens(process: psutil.Process, port: int) -> bool:
+    try:
+        sockets = process.net_connections("tcp")
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:  # such as a container's runtime. The answer alone must do then
+        return True
+    return any(one.status == psutil.CONN_LISTEN and one.laddr.port == port for one in sockets)
+
+
+def refuse_another_nodes_settings() -> None:
+    """An image or a job often hands them down. The ranks would die of them minutes later."""
+    interfaces = psutil.net_if_stats()
+    for name in filter(None, envs.GLOO_SOCKET_IFNAME.get().split(",")):
+        if name not in interfaces and name not in psutil.net_if_addrs():
+            raise BadInputError(
+                f"GLOO_SOCKET_IFNAME names {name!r}, and this node has no such interface.",
+                f"Unset it, or choose from {', '.join(sorted(interfaces))}.",
+            )
+    if address := envs.VLLM_HOST_IP.get():
+        try:
+            socket.create_server((address, 0), family=family(address)).close()
+        except (OSError, ValueError, TypeError):
+            raise BadInputError(
+                f"VLLM_HOST_IP is {address!r}, which is not an address of this node.",
+                "Unset it, or set it to this node's address.",
             ) from None
 
 

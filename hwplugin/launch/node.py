@@ -1,6 +1,8 @@
 """Fits a node's part of a plan to the machine that runs it, or says why it does not fit."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import psutil
@@ -48,6 +50,15 @@ class Node:
             network.refuse_busy_ports(self.api_host, ports[:1])
             network.refuse_busy_ports(self.head, ports[1:])
 
+    @contextlib.contextmanager
+    def ports_reserved(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for process in self.processes:
+                for port in process.listening_ports():
+                    host = self.api_host if port == process.api_port else self.head
+                    stack.enter_context(network.reserved(host, port))
+            yield
+
 
 def prepare_node(plan: Plan, index: int | None, head: str | None) -> Node | None:
     """None for a node that the plan leaves idle."""
@@ -61,6 +72,7 @@ def prepare_node(plan: Plan, index: int | None, head: str | None) -> Node | None
         )
     if not (processes := by_node.get(index)):
         return None
+    network.refuse_another_nodes_settings()
     defaults = default_settings(plan)
     if address := _head_address(processes[0], head):
         defaults |= _network_defaults(plan, address)

@@ -15,6 +15,7 @@ from http.client import HTTPConnection, HTTPException
 from hwplugin import envs
 from hwplugin.errors import HwpluginError, InstallationError
 from hwplugin.launch.link import READY, STOP, Link
+from hwplugin.launch.network import listens_on
 from hwplugin.launch.node import Node
 from hwplugin.launch.process_groups import signal_group
 from hwplugin.launch.processes import Process
@@ -38,7 +39,11 @@ def supervise(node: Node, report: Report, join_seconds: float, stop_seconds: flo
         raise InstallationError("There is no `vllm` command.", "Put it on the PATH.")
     node.refuse_busy_ports()
     children: list[Child] = []
-    with _caught_signals() as signals, contextlib.closing(Link(node, join_seconds)) as link:
+    with (
+        node.ports_reserved(),
+        _caught_signals() as signals,
+        contextlib.closing(Link(node, join_seconds)) as link,
+    ):
         try:
             for process in node.processes:
                 children.append(_start(vllm, node, process))
@@ -78,7 +83,7 @@ def _start(vllm: str, node: Node, process: Process) -> Child:
 def _watch(
     node: Node, children: list[Child], link: Link, signals: list[int], report: Report
 ) -> None:
-    starting = list(node.processes)
+    starting = list(zip(node.processes, children, strict=True))
     while not signals:
         # Before the link is read: a head that stops says so before its processes take ours along.
         statuses = [child.poll() for child in children]
@@ -93,14 +98,16 @@ def _watch(
                     f"Replica {process.share.replica} on node {node.index} {how}.",
                     "Its log is above. The node's other processes have been stopped.",
                 )
-        for process in list(starting):
-            if process.is_head and (url := _url_once_serving(node, process.api_port)):
+        for process, child in list(starting):
+            url = process.is_head and _url_once_serving(node, process.api_port)
+            # Any server that took the port meanwhile would answer too.
+            if url and listens_on(child.pid, process.api_port):
                 report(f"replica {process.share.replica}: ready at {url}")
             elif link.head_said(READY):
                 report(f"replica {process.share.replica}: ready, served by {node.head}")
             else:
                 continue
-            starting.remove(process)
+            starting.remove((process, child))
             if not starting:
                 link.tell_followers(READY)
         time.sleep(POLL_SECONDS)

@@ -33,7 +33,7 @@ if role in ("with a worker", "stubborn"):  # one that its parent does not take a
 draft = program.with_name(f"{program.name}-{os.getpid()}")
 draft.write_text(json.dumps(call))
 draft.rename(draft.with_suffix(".json"))
-if role and "--port" in arguments:
+if role and role != "loading" and "--port" in arguments:
     server = HTTPServer(("127.0.0.1", int(arguments[arguments.index("--port") + 1])), Health)
     signal.alarm(LIFE_SECONDS)
     server.serve_forever()

@@ -111,6 +111,45 @@ def test_a_busy_port_is_found_before_anything_starts(launch, across, which):
     assert "started" not in head.log.read_text()
 
 
+def test_a_second_launch_is_refused_while_the_first_loads(launch, pair):
+    first = launch(pair, role="loading")
+    assert first.says("replica 1: started")
+    second = launch(pair)
+    second.assert_ends(1, f"Another `hwplugin launch` on this node has port {pair.port}")
+    assert second.stand_ins.calls() == []
+    first.process.kill()
+    first.process.wait()
+    assert launch(pair).says("replica 1: ready")
+
+
+def test_another_servers_answer_is_not_taken_for_ours(launch, pair):
+    node = launch(pair, role="loading")
+    assert node.says("replica 1: started")
+    with socket.create_server((HEAD, pair.port)) as stranger:
+        stranger.settimeout(SECONDS)
+        for _ in range(2):  # it asks again only if it did not believe the first answer
+            with stranger.accept()[0] as probe:
+                probe.recv(1024)
+                probe.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
+    assert "ready" not in node.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("GLOO_SOCKET_IFNAME", "enp99s0", "names 'enp99s0', and this node has no such interface"),
+        ("GLOO_SOCKET_IFNAME", "lo,enp99s0", "names 'enp99s0'"),
+        ("VLLM_HOST_IP", "192.0.2.1", "'192.0.2.1', which is not an address of this node"),
+        ("VLLM_HOST_IP", "a..b", "not an address of this node"),
+    ],
+)
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_another_nodes_settings_are_refused(monkeypatch, nodes, name, value, cause):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(HwpluginError, match=f"{name}.*{cause}"):
+        prepare_node(plan_for(nodes=nodes, span=nodes, tp=nodes), 0, HEAD)
+
+
 def test_a_follower_may_come_first_and_stops_with_its_head(launch, across):
     follower = launch(across, 1)
     assert follower.says("started")

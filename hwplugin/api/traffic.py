@@ -40,7 +40,7 @@ class Traffic:
     def _load(self, usual: Load) -> Load:
         given = {name: getattr(self, name) for name in (*_LENGTHS, *_ARRIVALS)}
         if any(given[name] is not None for name in _ARRIVALS):
-            usual = Load(usual.input_len, usual.output_len)
+            usual = replace(usual, max_concurrency=None, request_rate=None)
         return replace(usual, **{name: value for name, value in given.items() if value is not None})
 
 

@@ -86,6 +86,12 @@ def test_a_run_far_from_the_estimate_is_doubted(calibrated, factor):
     assert ("make sure that the run is of this model" in calibrated(run).notes[0]) == (factor > 1)
 
 
+def test_a_burst_keeps_the_runs_number_of_requests(calibrated):
+    run = result(Load(2000, 300, request_rate=math.inf, prompts=PROMPTS), request_rate="inf")
+    found = calibrated(run, request_rate=math.inf).load
+    assert found.ttft_ms == pytest.approx(run["mean_ttft_ms"], rel=0.02)
+
+
 def test_the_runs_metadata_names_its_layout(calibrated):
     ranked = calibrated(result(STEADY, 4, tp="4"), plan)
     alone = next(layout for layout in ranked.layouts if layout.name == "TP1")

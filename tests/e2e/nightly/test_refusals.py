@@ -252,6 +252,6 @@ def test_they_agree_on_a_simulated_nvidia_card(models, tmp_path):
     errors = front_end_errors(models, tmp_path, settings)
     by_engine = {name for name, error in errors.items() if error}
     by_planner = {name for name in LINES if planners_refusals(LINES[name], models[name], "h200")}
-    assert by_engine == {"modelslim", "micro-batches"}
+    assert by_engine == {"modelslim", "micro-batches", "int8 cache"}
     # A worker refuses float32 when it finds no MLA kernel, and no plan can hold -pcp.
     assert by_planner == by_engine | {"float32", "pcp"}

@@ -27,14 +27,17 @@ class _Found:
     deployment: Deployment
     price: float | None  # of one device for an hour
 
+    @property
+    def devices(self) -> int:
+        return self.deployment.nodes * self.judge.cluster.devices_per_node
+
     def option(self) -> SizeOption:
-        devices = self.deployment.nodes * self.judge.cluster.devices_per_node
         return SizeOption.of_verdict(
             self.deployment.verdict,
             device=self.judge.cluster.device.name,
             nodes=self.deployment.nodes,
-            devices=devices,
-            cost_per_hour=None if self.price is None else round(devices * self.price, 2),
+            devices=self.devices,
+            cost_per_hour=None if self.price is None else round(self.devices * self.price, 2),
         )
 
 
@@ -125,8 +128,7 @@ def _survey(
 
 def _cost(found: _Found) -> tuple[bool, float]:
     """Devices with no price come last, by their number."""
-    devices = found.deployment.nodes * found.judge.cluster.devices_per_node
-    return found.price is None, devices * (found.price or 1)
+    return found.price is None, found.devices * (found.price or 1)
 
 
 def _why_nothing_works(judge: Judge, surveyed: Sequence[Verdict]) -> str:

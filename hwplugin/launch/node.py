@@ -46,18 +46,20 @@ class Node:
         return ({variable.name: names} if variable else {}) | self.shared_settings
 
     def refuse_busy_ports(self) -> None:
-        for ports in (process.listening_ports() for process in self.processes):
-            network.refuse_busy_ports(self.api_host, ports[:1])
-            network.refuse_busy_ports(self.head, ports[1:])
+        for host, port in self._listening_addresses():
+            network.refuse_busy_ports(host, [port])
 
     @contextlib.contextmanager
     def ports_reserved(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for process in self.processes:
-                for port in process.listening_ports():
-                    host = self.api_host if port == process.api_port else self.head
-                    stack.enter_context(network.reserved(host, port))
+            for host, port in self._listening_addresses():
+                stack.enter_context(network.reserved(host, port))
             yield
+
+    def _listening_addresses(self) -> Iterator[tuple[str, int]]:
+        for process in self.processes:
+            for port in process.listening_ports():
+                yield self.api_host if port == process.api_port else self.head, port
 
 
 def prepare_node(plan: Plan, index: int | None, head: str | None) -> Node | None:

@@ -12,6 +12,7 @@ from hwplugin.errors import BadInputError
 from hwplugin.topology.estimates.cost import Roofline
 from hwplugin.topology.estimates.load import MOST_CLIENTS, Latency, Load
 from hwplugin.topology.estimates.pace import Pace
+from hwplugin.topology.estimates.queueing import solve
 from hwplugin.topology.files import read_json, validated
 from hwplugin.topology.serving.layout import MAX_DEVICES
 
@@ -120,7 +121,7 @@ def calibrate(roofline: Roofline, run: Run) -> Calibration:
         def at(factor: float) -> float:
             return latency(pace.slowed(factor, factor)).tpot_seconds
 
-        factor = _solve(at, tpot, 1 / MOST_FACTOR, MOST_FACTOR)
+        factor = solve(at, tpot, 1 / MOST_FACTOR, MOST_FACTOR, ROUNDS)
         return pace.slowed(factor, factor)
 
     # The more requests run, the more of TTFT is waiting, which is modelled less well than a step.
@@ -138,7 +139,7 @@ def calibrate(roofline: Roofline, run: Run) -> Calibration:
         return latency(replace(paced, waits=waits)).ttft_seconds
 
     has_waits = ttft_at(MOST_SPREAD) > ttft_at(1) * (1 + MATCHES_WITHIN)
-    waits = _solve(ttft_at, ttft, 1 / MOST_SPREAD, MOST_SPREAD) if has_waits else 1
+    waits = solve(ttft_at, ttft, 1 / MOST_SPREAD, MOST_SPREAD, ROUNDS) if has_waits else 1
     pace = replace(paced, waits=waits)
     found = Calibration(pace, latency(first), latency(pace))
     if not math.isclose(found.after.tpot_seconds, tpot, rel_tol=MATCHES_WITHIN):
@@ -148,17 +149,6 @@ def calibrate(roofline: Roofline, run: Run) -> Calibration:
             "Name the model, the device and the layout that were measured.",
         )
     return found
-
-
-def _solve(rising: Callable[[float], float], target: float, low: float, high: float) -> float:
-    """Or the bound that comes nearest."""
-    for _ in range(ROUNDS):
-        middle = math.sqrt(low * high)
-        if rising(middle) < target:
-            low = middle
-        else:
-            high = middle
-    return math.sqrt(low * high)
 
 
 def _least(misfit: Callable[[float], float], low: float, high: float) -> float:

@@ -1,6 +1,7 @@
 """From the time of a step to what clients see, when prompts and decoding share the steps."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,7 +11,20 @@ from hwplugin.topology.estimates.step import Batch, Step
 PIPELINE_BUSY = 0.85  # assumed
 STEPS_BEFORE_A_PROMPT = 1.5  # the rest of the running step, and the one already scheduled
 MOST_PROMPT_SHARE = 0.99  # of the time; keeps the wait finite at the very limit
-ROUNDS = 16  # of a search by halving
+ROUNDS = 15  # of a search by halving
+
+
+def solve(
+    rising: Callable[[float], float], target: float, low: float, high: float, rounds: int
+) -> float:
+    """Where it reaches the target, or the bound that comes nearest. The bounds are positive."""
+    for _ in range(rounds):
+        middle = math.sqrt(low * high)
+        if rising(middle) < target:
+            low = middle
+        else:
+            high = middle
+    return math.sqrt(low * high)
 
 
 class _Steps(NamedTuple):
@@ -143,17 +157,15 @@ class Replica:
         most = self.most_requests_per_s()
         if rate >= most:
             return self._overloaded(rate, most)
-        # A request meets itself, and by Little's law the rate times the time that each stays.
-        low = 1.0
-        high = self.slots * self.engines + 1
-        for _ in range(ROUNDS):
-            total = math.sqrt(low * high)
+
+        def excess(total: float) -> float:
+            """A request meets itself, and by Little's law the rate times the time each stays."""
             running, engines = self._shared_out(total)
             stay = running / self._served(running, engines)
-            if 1 + rate * stay > total:
-                low = total
-            else:
-                high = total
+            return total - (1 + rate * stay)
+
+        total = solve(excess, 0, 1.0, self.slots * self.engines + 1, ROUNDS)
+        running, engines = self._shared_out(total)
         work = self._prompt_work()
         prompt_share = min(rate / self.engines * work, MOST_PROMPT_SHARE)
         behind_prompts = work * prompt_share / (2 * (1 - prompt_share))  # an M/D/1 queue

@@ -61,7 +61,7 @@ BAD_FILES = {
     "not valid JSON": FORMAT_1.read_bytes()[:100],
     "larger than": b" " * (MAX_FILE_MIB << 20) + edited(),
     "no whole number as its format_version": b'{"architectures": ["LlamaForCausalLM"]}',
-    "format 2, which is newer": edited(format_version=2, shape="unknown"),
+    "format 3, which is newer": edited(format_version=3, shape="unknown"),
     "TP 3 x PP 1 x DP 1 = 3 ranks do not divide over 2 nodes": edited(
         layout=SAVED["layout"] | {"tp": 3, "pp": 1}
     ),

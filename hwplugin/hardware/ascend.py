@@ -191,6 +191,7 @@ RECORD = BackendRecord(
     host_calls=HostCalls(fused_layer=25, plain_layer=50, replayed_layer=4),
     has_fp8_caches=False,
     has_cache_groups=False,
+    transfers_through_host=True,
     sparse_dcp_warning="With DCP, Ascend runs sparse MLA in plain torch, "
     "which is slow on long prompts.",
     meta_device_stand_in=Backend.HOST,

@@ -69,5 +69,6 @@ RECORD = BackendRecord(
     selftest_items="hwplugin.diagnostics.selftest.kernels:ON_HOST",
     runs_triton=True,
     decodes_weights=True,
+    transfers_through_host=True,
     serving_rival="transformers",
 )

@@ -171,6 +171,8 @@ class BackendRecord:
     decodes_weights: bool = False  # so a quantised checkpoint takes the memory of floats
     has_fp8_caches: bool = True
     has_cache_groups: bool = True  # so a sliding window's old blocks are freed
+    # Its KV transfer goes through a buffer in RAM, as large as the cache, and so must its peer's.
+    transfers_through_host: bool = False
     sparse_dcp_warning: str | None = None
     meta_device_stand_in: Backend | None = None  # builds its models for `check --verify`
     serving_rival: str | None = None  # what `bench serve` compares it with

@@ -14,6 +14,7 @@ from hwplugin.topology.case import (
     Problem,
 )
 from hwplugin.topology.checks.features import check_backend as check_backend
+from hwplugin.topology.checks.pairs import check_connector
 from hwplugin.topology.checks.shard_rules import SLOW_KERNEL, quantised_shards
 from hwplugin.topology.models.model import CacheKind, Count, Split
 from hwplugin.topology.models.quantisation import Format
@@ -42,6 +43,7 @@ def check_layout(case: Case) -> list[Problem]:
         _cache_type,
         _context,
         _batch,
+        check_connector,
     ):
         found += rule(case)
     return list(dict.fromkeys(found))

@@ -7,13 +7,16 @@ from pathlib import Path
 
 from hwplugin.api.question import Question
 from hwplugin.api.results import CheckResult, LayoutResult, PlanResult
+from hwplugin.api.roles import NO_ROLES, Roles
+from hwplugin.api.saving import save_best
 from hwplugin.api.traffic import Traffic
+from hwplugin.api.weighing import Weighing, weigh_on_nodes
 from hwplugin.diagnostics.meta_device.verify import Verification, verify
 from hwplugin.errors import BadInputError
-from hwplugin.launch.plan import DEFAULT_PORT, make_plan, save_plan
+from hwplugin.launch.plan import DEFAULT_PORT
 from hwplugin.topology import planner
 from hwplugin.topology.judge import Judge, Verdict
-from hwplugin.topology.models.config import CONFIG_FILE, SERVED_FILES, ModelFiles
+from hwplugin.topology.models.config import CONFIG_FILE, ModelFiles
 from hwplugin.topology.planner import Objective
 from hwplugin.topology.serving.layout import MAX_DEVICES, Layout
 
@@ -46,6 +49,7 @@ class Ranking:
     rejected: list[Verdict]
     working: list[Layout]  # to suggest, even where none that was wished for works
     smallest: Verdict | None
+    weighing: Weighing | None = None
 
     def result(self) -> PlanResult:
         return PlanResult(
@@ -57,6 +61,7 @@ class Ranking:
             ),
             fewest_devices=self.smallest.layout.devices if self.smallest else None,
             notes=tuple(notes(self.judge, *self.ranked[:1])),
+            split=self.weighing.result() if self.weighing else None,
         )
 
 
@@ -88,8 +93,10 @@ def rank_layouts(
     output: Path | None = None,
     port: int = DEFAULT_PORT,
     traffic: Traffic = NO_TRAFFIC,
+    roles: Roles = NO_ROLES,
 ) -> Ranking:
-    """The best layout, if there is one, is saved to `output`."""
+    """The best layout or the chosen split, if there is one, is saved to `output`."""
+    question = roles.whole(question)
     if output:
         require_the_real_checkpoint(question, "--output")
     cluster = question.cluster()
@@ -97,7 +104,12 @@ def rank_layouts(
     judge = traffic.applied_to(question.judge(files, cluster), question.wishes())
     surveyed = planner.survey(judge, question.wishes())
     ranked = planner.rank(surveyed, objective)
-    if ranked and output:
+    weighing = None
+    if roles.are_weighed(question, has_load=bool(judge.load and ranked)):
+        weighing = weigh_on_nodes(question, files, roles, judge, ranked, objective)
+    if output and weighing and weighing.replaces_plain:
+        weighing.save(files, port, output)
+    elif output and ranked:
         save_best(files, judge, ranked[0], question, port, output)
     return Ranking(
         judge,
@@ -106,6 +118,7 @@ def rank_layouts(
         rejected=[verdict for verdict in surveyed if not verdict.works],
         working=[one.layout for one in ranked or planner.on_this_cluster(judge)],
         smallest=planner.smallest(judge, ranked),
+        weighing=weighing,
     )
 
 
@@ -149,23 +162,3 @@ def _verify(
         arguments = question.serve_arguments()
         variables = question.line.environment
         return verify(folder, judge.cluster.device, layout, arguments, trust_remote_code, variables)
-
-
-def save_best(
-    files: ModelFiles, judge: Judge, best: Verdict, question: Question, port: int, output: Path
-) -> None:
-    if files.config_path.name not in SERVED_FILES:
-        raise BadInputError(
-            f"vllm serve reads a folder's {CONFIG_FILE}, not {files.config_path.name}.",
-            "Name the model's folder or its hub id.",
-        )
-    if output.exists() and output.samefile(files.config_path):
-        raise BadInputError(f"--output names the model's own {CONFIG_FILE}.", "Name a new file.")
-    arguments = question.serve_arguments()
-    port = (question.line.port or port) if port == DEFAULT_PORT else port
-    if judge.options.max_model_len is None:
-        arguments = [*planner.context_arguments(judge, best), *arguments]
-    device = judge.cluster.device
-    save_plan(
-        make_plan(files.name, device.name, device.backend, best.placement, arguments, port), output
-    )

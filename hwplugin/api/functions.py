@@ -10,6 +10,7 @@ from hwplugin.api.fitting import fit_models
 from hwplugin.api.pasted import with_line
 from hwplugin.api.question import Question, as_path
 from hwplugin.api.results import CheckResult, PlanResult
+from hwplugin.api.roles import Roles
 from hwplugin.api.size_results import ModelsResult, SizeResult
 from hwplugin.api.sizing import size_deployments
 from hwplugin.api.traffic import Traffic
@@ -63,12 +64,15 @@ def plan(
         objective: throughput, latency or capacity.
         output: where to save the best layout, for `hwplugin launch`.
         port: of the first replica's API on a node, in the saved plan.
-        options: as for `check`.
+        options: as for `check`, and those that put prefill and decode apart: `split` (always,
+            auto or never), `node_ram_gib`, and `prefill_` or `decode_` before `device`, `nodes`,
+            `devices_per_node`, `replicas` and `args`.
     """
+    roles = _take_roles(options)
     traffic = _take_traffic(options)
     question = _question(model, device, options)
     path = as_path("output", output)
-    return rank_layouts(question, _objective(objective), path, _port(port), traffic).result()
+    return rank_layouts(question, _objective(objective), path, _port(port), traffic, roles).result()
 
 
 def size(
@@ -106,10 +110,11 @@ def size(
     if not isinstance(price, Mapping | None):
         raise BadInputError(f"price is {price!r}.", 'Give a dictionary such as {"h200": 3.5}.')
     demand = Demand(request_rate, input_len, output_len, ttft_ms, tpot_ms)
+    roles = _take_roles(options)
     question = _question(model, "", options, seeks_cluster=True)
     path = as_path("output", output)
     return size_deployments(
-        question, devices, demand, price or {}, path, _port(port), calibrate=calibrate
+        question, devices, demand, price or {}, path, _port(port), calibrate=calibrate, roles=roles
     )
 
 
@@ -151,6 +156,11 @@ def _take_traffic(options: dict[str, object]) -> Traffic:
     return Traffic(**given)  # type: ignore[arg-type]  # it checks them itself
 
 
+def _take_roles(options: dict[str, object]) -> Roles:
+    given = {field.name: options.pop(field.name, None) for field in fields(Roles)}
+    return Roles(**given)  # type: ignore[arg-type]  # it checks them itself
+
+
 def _question(
     model: str | Path,
     device: str | Path,
@@ -158,9 +168,10 @@ def _question(
     seeks_cluster: bool = False,
 ) -> Question:
     known = [field.name for field in fields(Question) if field.name != "line"]
-    of_load = [field.name for field in fields(Traffic) if field.name not in options]
+    others = (*fields(Traffic), *fields(Roles))
+    taken = [field.name for field in others if field.name not in options]
     for name in sorted(options.keys() - known):
-        close = difflib.get_close_matches(name, known + of_load, n=1)
+        close = difflib.get_close_matches(name, known + taken, n=1)
         hint = f"Did you mean {close[0]}? " if close else ""
         raise BadInputError(
             f"There is no option {name!r}.",

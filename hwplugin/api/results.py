@@ -4,13 +4,16 @@ import html
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from hwplugin.diagnostics.meta_device.verify import Verification
 from hwplugin.topology.estimates.load import Latency
 from hwplugin.topology.judge import Verdict
 from hwplugin.topology.machines.devices import GIB
 from hwplugin.topology.serving.layout import Layout
+
+if TYPE_CHECKING:
+    from hwplugin.api.split_results import SplitResult
 
 JsonObject = dict[str, object]
 
@@ -190,6 +193,7 @@ class PlanResult:
     rejected: tuple[LayoutResult, ...]
     fewest_devices: int | None
     notes: tuple[str, ...]
+    split: "SplitResult | None" = None  # where it was weighed
 
     def to_dict(self) -> JsonObject:
         """What `--json` prints."""
@@ -201,7 +205,8 @@ class PlanResult:
             f"{len(self.layouts)} layout(s) work, ranked by estimated {self.objective}, "
             f"and {len(self.rejected)} were rejected."
         )
-        return _table(self.layouts or self.rejected) + html_paragraphs([counts, *self.notes])
+        table = _table(self.layouts or self.rejected) + html_paragraphs([counts, *self.notes])
+        return table + (self.split._repr_html_() if self.split else "")
 
 
 def plain(value: object) -> object:

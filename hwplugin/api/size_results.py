@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hwplugin.api.results import JsonObject, LayoutResult, html_paragraphs, html_table, plain
+from hwplugin.api.split_results import SplitResult
 
 SIZE_HEADERS = (
     *("device", "nodes", "layout", "replicas", "cost/hour"),
@@ -56,6 +57,7 @@ class SizeResult:
     misses: tuple[Miss, ...]
     notes: tuple[str, ...]
     frontier: tuple[SizeOption, ...] = ()  # what `--plot` draws, and empty without it
+    split: SplitResult | None = None  # where it was weighed
 
     def to_dict(self) -> JsonObject:
         """What `--json` prints."""
@@ -64,7 +66,8 @@ class SizeResult:
     def _repr_html_(self) -> str:
         misses = (f"{miss.device}: {miss.message}" for miss in self.misses)
         table = html_table(SIZE_HEADERS, (option.cells() for option in self.options))
-        return table + html_paragraphs([*misses, *self.notes])
+        split = self.split._repr_html_() if self.split else ""
+        return table + html_paragraphs([*misses, *self.notes]) + split
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hwplugin.api.answers import notes, require_the_real_checkpoint, save_best
+from hwplugin.api.answers import notes, require_the_real_checkpoint
 from hwplugin.api.question import Question
+from hwplugin.api.roles import NO_ROLES, Roles
+from hwplugin.api.saving import save_best
 from hwplugin.api.size_results import Miss, MissedTarget, SizeOption, SizeResult
 from hwplugin.api.traffic import Traffic
+from hwplugin.api.weighing import weigh_for_demand
 from hwplugin.errors import BadInputError
 from hwplugin.launch.plan import DEFAULT_PORT
 from hwplugin.topology import planner
@@ -15,7 +18,9 @@ from hwplugin.topology.estimates.load import Load, require_amount
 from hwplugin.topology.judge import Judge, Verdict
 from hwplugin.topology.machines.devices import find_device
 from hwplugin.topology.models.config import ModelFiles
+from hwplugin.topology.serving.roles import Role
 from hwplugin.topology.sizing import MOST_USE, Demand, Deployment, Outcome, Sizer, Target
+from hwplugin.topology.split_search import Plain
 
 DEFAULT_MOST_NODES = 128
 MOST_DEVICE_KINDS = 32
@@ -30,6 +35,9 @@ class _Found:
     @property
     def devices(self) -> int:
         return self.deployment.nodes * self.judge.cluster.devices_per_node
+
+    def plain(self, demand: Demand) -> Plain:
+        return Plain.of(self.judge, self.deployment.verdict, demand.on_each_of(1))
 
     def option(self) -> SizeOption:
         return SizeOption.of_verdict(
@@ -50,23 +58,29 @@ def size_deployments(
     port: int = DEFAULT_PORT,
     wants_frontier: bool = False,
     calibrate: str | Path | None = None,
+    roles: Roles = NO_ROLES,
 ) -> SizeResult:
     """`question.nodes` is the most that may be used. The cheapest is saved to `output`."""
-    _refuse_what_cannot_be_sized(question, devices)
+    _refuse_what_cannot_be_sized(question, devices, roles)
     if output:
         require_the_real_checkpoint(question, "--output")
     by_name = {find_device(str(device)).name: device for device in devices}
     if calibrate is not None and len(by_name) > 1:
         raise BadInputError("The run of --calibrate is of one kind of device.", "Name only that.")
     traffic = Traffic(calibrate=calibrate)
-    prices = _checked_prices(prices, by_name)
+    of_roles = filter(None, (roles.prefill_device, roles.decode_device))
+    prices = _checked_prices(
+        prices, {find_device(str(one)).name: one for one in of_roles} | by_name
+    )
     files = question.files()
     found: list[_Found] = []
     misses: list[Miss] = []
     frontier: list[SizeOption] = []
+    judges: list[tuple[Question, Judge]] = []
     for name, device in by_name.items():
         asked = replace(question, device=device, nodes=question.nodes or DEFAULT_MOST_NODES)
         judge, surveyed = _survey(asked, files, demand, traffic)
+        judges.append((asked, judge))
         sizer = Sizer(judge, (one for one in surveyed if one.works), demand)
         price = prices.get(name)
         sized = [_Found(judge, one, price) for one in sizer.cheapest()]
@@ -79,23 +93,40 @@ def size_deployments(
         else:
             found += sized
     found.sort(key=_cost)
-    if found and output:
+    weighing = None
+    if roles.are_weighed(judges[0][0], has_load=True):
+        plain = found[0].plain(demand) if found else None
+        weighing = weigh_for_demand(judges, files, roles, plain, demand, prices)
+    if output and weighing and weighing.replaces_plain:
+        weighing.save(files, port, output)
+    elif output and found:
         best = found[0]
         verdict = best.deployment.verdict
         save_best(files, best.judge, verdict, question, port, output)
     options = tuple(one.option() for one in found)
     return SizeResult(
-        options=options, misses=tuple(misses), notes=_notes(found), frontier=tuple(frontier)
+        options=options,
+        misses=tuple(misses),
+        notes=_notes(found),
+        frontier=tuple(frontier),
+        split=weighing.result() if weighing else None,
     )
 
 
-def _refuse_what_cannot_be_sized(question: Question, devices: Sequence[str | Path]) -> None:
+def _refuse_what_cannot_be_sized(
+    question: Question, devices: Sequence[str | Path], roles: Roles
+) -> None:
     if not 1 <= len(devices) <= MOST_DEVICE_KINDS:
         raise BadInputError(
             f"{len(devices)} devices are named.", f"Name from 1 to {MOST_DEVICE_KINDS}."
         )
     if question.replicas:
         raise BadInputError("`size` finds the number of replicas itself.", "Leave out --replicas.")
+    if roles.prefill_nodes or roles.decode_nodes or any(map(roles.replicas, Role)):
+        raise BadInputError(
+            "`size` finds each role's nodes and replicas itself.",
+            "Leave them out, or give them to `hwplugin plan`.",
+        )
 
 
 def _checked_prices(
@@ -135,10 +166,7 @@ def _why_nothing_works(judge: Judge, surveyed: Sequence[Verdict]) -> str:
     message = f"No layout works on {judge.cluster.nodes} node(s)."
     if not surveyed:
         return message
-    nearest = min(
-        surveyed,
-        key=lambda one: (not one.memory, max(0, one.memory.shortfall) if one.memory else 0),
-    )
+    nearest = planner.least_wrong(surveyed)
     return f"{message} With {nearest.layout}: {nearest.problems[0].message}"
 
 

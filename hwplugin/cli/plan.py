@@ -8,11 +8,13 @@ import typer
 
 from hwplugin.api.answers import Ranking, rank_layouts
 from hwplugin.api.results import LoadResult
+from hwplugin.api.roles import NO_ROLES, Roles, When
 from hwplugin.api.traffic import Traffic
 from hwplugin.cli import traffic as load
 from hwplugin.cli import verdicts
 from hwplugin.cli.output import EXIT_FAILED, JsonFlag, print_json
 from hwplugin.cli.question import Question, asks_a_question
+from hwplugin.cli.roles import print_split, takes_roles
 from hwplugin.launch.plan import DEFAULT_PORT, MAX_PORT
 from hwplugin.topology import planner
 from hwplugin.topology.judge import Verdict
@@ -24,6 +26,7 @@ BAR_WIDTH = 16
 
 
 @asks_a_question
+@takes_roles
 def plan(
     question: Question,
     objective: Annotated[Objective, typer.Option(help="What to rank by.")] = Objective.THROUGHPUT,
@@ -38,6 +41,7 @@ def plan(
     max_concurrency: load.MaxConcurrency = None,
     request_rate: load.RequestRate = None,
     calibrate: load.Calibrate = None,
+    roles: Roles = NO_ROLES,
 ) -> None:
     """Rank the layouts that work. -tp or --nodes-per-replica choose one; other flags narrow."""
     traffic = Traffic(
@@ -47,12 +51,20 @@ def plan(
         request_rate=request_rate,
         calibrate=calibrate,
     )
-    answer = rank_layouts(question, objective, output, port, traffic)
+    answer = rank_layouts(question, objective, output, port, traffic, roles)
+    weighing = answer.weighing
+    replaces_plain = weighing is not None and weighing.replaces_plain
     if as_json:
         print_json(answer.result().to_dict())
+    elif weighing and roles.when is When.ALWAYS:
+        verdicts.print_notes(answer.judge)
+        print_split(weighing.result(), output)
     else:
-        _print(answer, output)
-    if not answer.ranked:
+        _print(answer, None if replaces_plain else output)
+        if weighing:
+            print()
+            print_split(weighing.result(), output)
+    if not (weighing.is_chosen if weighing and replaces_plain else answer.ranked):
         raise typer.Exit(EXIT_FAILED)
 
 

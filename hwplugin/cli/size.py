@@ -7,12 +7,14 @@ from typing import Annotated
 
 import typer
 
+from hwplugin.api.roles import NO_ROLES, Roles, When
 from hwplugin.api.size_results import SIZE_HEADERS, SizeResult
 from hwplugin.api.sizing import size_deployments
 from hwplugin.cli import verdicts
 from hwplugin.cli.bench_plot import PlotFlag
 from hwplugin.cli.output import EXIT_FAILED, JsonFlag, print_json
 from hwplugin.cli.question import Question, asks_a_question
+from hwplugin.cli.roles import print_split, takes_roles
 from hwplugin.cli.size_plot import save_cost_plot
 from hwplugin.cli.traffic import Calibrate
 from hwplugin.errors import BadInputError
@@ -27,6 +29,7 @@ def _option(help: str, *names: str) -> object:
 
 
 @asks_a_question
+@takes_roles
 def size(
     question: Question,
     *,
@@ -51,18 +54,26 @@ def size(
     calibrate: Calibrate = None,
     plot: PlotFlag = None,
     as_json: JsonFlag = False,
+    roles: Roles = NO_ROLES,
 ) -> None:
     """Find the cheapest deployments that meet targets. --nodes is the most, by default 128."""
     demand = Demand(request_rate, input_len, output_len, ttft_ms, tpot_ms)
     prices = _prices(price or ())
-    result = size_deployments(question, device, demand, prices, output, port, bool(plot), calibrate)
+    result = size_deployments(
+        question, device, demand, prices, output, port, bool(plot), calibrate, roles
+    )
+    is_split = bool(result.split and result.split.chosen)
+    is_plain = not is_split and roles.when is not When.ALWAYS
     if as_json:
         print_json(result.to_dict())
     else:
-        _print(result, demand, output)
+        _print(result, demand, output if is_plain else None)
+        if result.split:
+            print()
+            print_split(result.split, output)
     if plot:
         save_cost_plot(plot, result, demand)
-    if not result.options:
+    if not (result.options if is_plain else is_split):
         raise typer.Exit(EXIT_FAILED)
 
 

@@ -165,6 +165,14 @@ def nearest(layout: Layout, working: Iterable[Layout]) -> list[Layout]:
     return heapq.nsmallest(NEAREST_SHOWN, (one for one in working if one != layout), key=distance)
 
 
+def least_wrong(rejected: Iterable[Verdict]) -> Verdict:
+    """The valid one that lacks least memory, or else the first."""
+    return min(
+        rejected,
+        key=lambda one: (not one.memory, max(0, one.memory.shortfall) if one.memory else 0),
+    )
+
+
 def on_this_cluster(judge: Judge) -> Iterator[Verdict]:
     """The layouts that work, whatever was wished for, the smallest first."""
     free = replace(judge, nodes_per_replica=None, replicas=1, estimates_speed=False)

@@ -47,7 +47,7 @@ def on_device(device: Device) -> list[str]:
     return [f"Some figures of {device.name} are uncertain. {' '.join(doubts)}"] if doubts else []
 
 
-def left_out(case: Case) -> list[str]:
+def left_out(case: Case, counts_transfer: bool = False) -> list[str]:
     model = case.model
     options = case.options
     layout = case.layout
@@ -60,7 +60,7 @@ def left_out(case: Case) -> list[str]:
         f"speculation by {options.speculative_config}": options.speculative_config and not has_mtp,
         "the overlap of micro-batches": options.has_micro_batches,
         "LoRA adapters": options.enable_lora,
-        "KV transfer": options.kv_transfer_config,
+        "KV transfer": options.kv_transfer_config and not counts_transfer,
         "cache that is offloaded": options.kv_offloading_size,
     }
     notes = [f"The speeds leave out {_listed(omissions)}."]

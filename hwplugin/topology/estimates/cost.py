@@ -34,6 +34,12 @@ class Speed:
     cluster: float  # with every replica full
 
 
+def usual_load(context: int) -> Load:
+    tokens = min(context, USEFUL_CONTEXT)
+    output_len = max(1, tokens // (1 + PROMPT_TOKENS_PER_OUTPUT))
+    return Load(max(1, tokens - output_len), output_len)
+
+
 class Roofline:
     def __init__(
         self,
@@ -56,12 +62,10 @@ class Roofline:
         return Roofline(self.case, self.cluster, self.placement, self.weights, self.memory, pace)
 
     def speed(self) -> Speed:
-        tokens = min(self.memory.context, USEFUL_CONTEXT)
-        output_len = max(1, tokens // (1 + PROMPT_TOKENS_PER_OUTPUT))
-        load = Load(max(1, tokens - output_len), output_len)
+        load = usual_load(self.memory.context)
         replica = self._replica(load, min(self.memory.workload_requests, MOST_REQUESTS))
         requests_per_s = replica.most_requests_per_s() * self.placement.replicas
-        return Speed(1 / replica.tpot(1, 1), requests_per_s * output_len)
+        return Speed(1 / replica.tpot(1, 1), requests_per_s * load.output_len)
 
     def under(self, load: Load) -> Replica:
         case = self.case

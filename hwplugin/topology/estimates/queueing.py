@@ -27,7 +27,7 @@ def solve(
     return math.sqrt(low * high)
 
 
-class _Steps(NamedTuple):
+class Steps(NamedTuple):
     """The seconds of the steps that a request sees while it decodes."""
 
     plain: float
@@ -73,7 +73,7 @@ class Replica:
             limited = self._with_clients(clients)
             if rate * self.load.output_len >= limited.output_tokens_per_s:
                 return replace(limited, keeps_up=rate == math.inf)
-        return self._at_rate(rate)
+        return self.at_rate(rate)
 
     def most_requests_per_s(self) -> float:
         return self.engines * self._served(self.slots, self.engines)
@@ -84,7 +84,7 @@ class Replica:
         bubbles = 1 + (1 / PIPELINE_BUSY - 1) * min(1.0, stages - 1)
         return self._steps(running, engines).mean * bubbles / self.step.tokens_per_step
 
-    def _steps(self, running: float, engines: float) -> _Steps:
+    def _steps(self, running: float, engines: float) -> Steps:
         load, step = self.load, self.step
         stages = min(step.case.layout.pp, running)  # each works on a batch of its own
         requests = running / stages
@@ -96,9 +96,9 @@ class Replica:
         share = min(1.0, prompt_tokens / chunk)  # of an engine's steps, which have a prompt
         share_of_any = 1 - (1 - share) ** engines
         if not share_of_any:
-            return _Steps(decode, decode, 0)
+            return Steps(decode, decode, 0)
         elsewhere = chunk * max(0.0, share * engines / share_of_any - 1)
-        return _Steps(decode, self._mixed(requests, engines, chunk, elsewhere), share_of_any)
+        return Steps(decode, self._mixed(requests, engines, chunk, elsewhere), share_of_any)
 
     def _decode(self, requests: float, engines: float) -> float:
         return self._mixed(requests, engines, 0, 0)
@@ -153,7 +153,7 @@ class Replica:
             running=running * engines,
         )
 
-    def _at_rate(self, rate: float) -> Latency:
+    def at_rate(self, rate: float) -> Latency:
         most = self.most_requests_per_s()
         if rate >= most:
             return self._overloaded(rate, most)

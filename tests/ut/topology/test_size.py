@@ -106,7 +106,7 @@ def test_the_command_gives_what_the_function_gives(hwplugin, model):
     found = size(model, DEVICES, **DEMAND, price=PRICES)
     assert (status, json.loads(printed)) == (0, found.to_dict())
     assert {"device", "nodes", "tp", "load", "cost_per_hour"} <= set(found.options[0].to_dict())
-    assert found._repr_html_().count("<tr>") == 1 + len(found.options)
+    assert found._repr_html_().count("<tr>") == 1 + len(found.options) + len(found.split.table())
 
 
 def test_the_cheapest_is_saved_as_a_plan(hwplugin, model):

@@ -58,12 +58,12 @@ def plan(
         print_json(answer.result().to_dict())
     elif weighing and roles.when is When.ALWAYS:
         verdicts.print_notes(answer.judge)
-        print_split(weighing.result(), output)
+        print_split(weighing.result(), roles, output)
     else:
         _print(answer, None if replaces_plain else output)
         if weighing:
             print()
-            print_split(weighing.result(), output)
+            print_split(weighing.result(), roles, output)
     if not (weighing.is_chosen if weighing and replaces_plain else answer.ranked):
         raise typer.Exit(EXIT_FAILED)
 

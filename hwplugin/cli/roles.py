@@ -63,11 +63,11 @@ def takes_roles(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def print_split(split: SplitResult, output: Path | None) -> None:
+def print_split(split: SplitResult, roles: api.Roles, output: Path | None) -> None:
     prefill, decode, transfer = split.prefill, split.decode, split.transfer
     if not (prefill and decode and transfer):
         print("Prefill and decode cannot be put apart:")
-        for problem in split.problems:
+        for problem in split.problems[: None if roles.when else 1]:
             print(f"  problem [{problem.rule}]: {problem.message}")
         return
     outcome = "better than" if split.is_better else "no better than"

@@ -70,7 +70,7 @@ def size(
         _print(result, demand, output if is_plain else None)
         if result.split:
             print()
-            print_split(result.split, output)
+            print_split(result.split, roles, output)
     if plot:
         save_cost_plot(plot, result, demand)
     if not (result.options if is_plain else is_split):

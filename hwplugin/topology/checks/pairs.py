@@ -34,6 +34,12 @@ def check_connector(case: Case) -> Iterator[Problem]:
                 _extra(one).get("bidirectional_kv_xfer") for one in own
             ),
             "for a model with linear attention": model.is_hybrid,
+            "in pull mode for MLA with sliding windows": (
+                model.is_mla
+                and any(cache.window for cache in model.caches)
+                and _has_groups(case)
+                and any(map(_pulls, own))
+            ),
         }
         if where := next((text for text, holds in faults.items() if holds), None):
             message = f"NIXL takes no pipeline {where}, and PP is {layout.pp}. Pass -pp 1."
@@ -51,6 +57,12 @@ def _connectors(config: Settings) -> list[Settings]:
         return [config]
     children = _extra(config).get("connectors")
     return [one for one in children if isinstance(one, dict)] if isinstance(children, list) else []
+
+
+def _pulls(config: Settings) -> bool:
+    name = config.get("kv_connector")
+    is_switched = name == "NixlConnector" and _extra(config).get("transfer_mode") == "push"
+    return name in PULLING_CONNECTORS and not is_switched
 
 
 def _extra(config: Settings) -> Settings:

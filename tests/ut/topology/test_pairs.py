@@ -148,6 +148,16 @@ def test_one_engines_pipeline_is_refused_only_where_nixl_does(settings, is_refus
     assert broken(settings, tp=8) == set()
 
 
+@pytest.mark.parametrize(("mode", "is_refused"), [("pull", True), ("push", False)])
+def test_only_a_push_takes_a_pipeline_of_mla_with_windows(mode, is_refused):
+    settings = connector("kv_producer", kv_connector_extra_config={"transfer_mode": mode})
+    case = case_of(MLA, "h200", ["--kv-transfer-config", json.dumps(settings)], Layout(pp=2))
+    first, *others = case.model.kinds
+    windowed = replace(first, caches=(replace(first.caches[0], window=128),))
+    case = replace(case, model=replace(case.model, kinds=(windowed, *others)))
+    assert rules(check_layout(case)) == ({"transfer_pipeline"} if is_refused else set())
+
+
 @pytest.mark.parametrize("name", ["NixlConnector", "NixlPullConnector", "NixlPushConnector"])
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_the_dcp_rule_holds_for_the_connectors_that_vllm_applies_it_to(name, is_nested):

@@ -358,6 +358,20 @@ VLLM_HOST_IP = _text(
     "VLLM_HOST_IP",
     "This node's address. Where it is unset, hwplugin launch takes the one that leads to the head.",
 )
+VLLM_NIXL_SIDE_CHANNEL_HOST = _text(
+    "VLLM_NIXL_SIDE_CHANNEL_HOST",
+    "The address at which a decode engine reaches this one. KV transfer uses its interface.",
+)
+UCX_NET_DEVICES = _text(
+    "UCX_NET_DEVICES",
+    "The devices that carry a KV transfer. Where it is unset, hwplugin's connector sets it to the "
+    "side channel's interface and the node's RDMA ports.",
+)
+UCX_TLS = _text(
+    "UCX_TLS",
+    "The transports of a KV transfer. Where it is unset, hwplugin's connector sets it to ^sm, "
+    "which is all but shared memory.",
+)
 CUDA_VISIBLE_DEVICES = _text(
     "CUDA_VISIBLE_DEVICES",
     "The GPUs to use. hwplugin launch shares them out among a node's replicas.",

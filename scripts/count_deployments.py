@@ -25,7 +25,7 @@ SPEED_OPTIONS = MappingProxyType(
         "eagle3": support.EAGLE3,
         "dflash": support.OTHER_DRAFTS,
         "dspark": support.OTHER_DRAFTS,
-        "pd": support.KV_TRANSFER,
+        "pd": support.BLOCK_TRANSFER,
         "kv-offload": support.KV_TRANSFER,
         "encoder-disaggregation": support.KV_TRANSFER,
         "eplb": support.EPLB,
@@ -57,6 +57,8 @@ def refused(needs: list[str], checkpoint: str = "") -> set[str]:
     features = dict(FEATURES)
     if checkpoint.startswith(SPARSE_CHECKPOINTS):
         features["kv-c8"] = support.INT8_SPARSE_CACHE
+    if {"kv-c8", "linear-attention", "pooling"} & set(needs):
+        features["pd"] = support.OTHER_BLOCK_TRANSFER
     return {x for x in needs if x not in features or features[x].is_refused_by(ascend.A2)}
 
 

@@ -32,7 +32,9 @@ class PluginPlatform:
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from hwplugin.common.checks.usage import refuse_impossible_merge  # imports much of vLLM
+        from hwplugin.common.transfer.settings import adopt_connector
 
+        adopt_connector(vllm_config, cls.hwplugin_backend)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = cls.worker_class
             logger.info_once(

@@ -51,6 +51,8 @@ class Ability(Enum):
     REPLAYED_STATES = auto()
     SLEEP = auto()
     WEIGHT_OFFLOAD = auto()
+    BLOCK_TRANSFER = auto()
+    OTHER_BLOCK_TRANSFER = auto()
     KV_TRANSFER = auto()
     WATERMARKS = auto()
     SHARDED_SAMPLING = auto()

@@ -73,6 +73,7 @@ A2 = Chip(
                 Ability.DRAFTS,
                 Ability.EAGLE3,
                 Ability.LORA,
+                Ability.BLOCK_TRANSFER,
                 Ability.GRAPHS,
                 Ability.GRAPHS_WITH_DRAFTS,
                 Ability.PARALLEL,
@@ -140,6 +141,7 @@ ASCEND_950 = Chip(
             Level.UNTESTED: (
                 Ability.SPARSE_MLA,
                 Ability.DRAFTS,
+                Ability.BLOCK_TRANSFER,
                 Ability.GRAPHS_WITH_DRAFTS,
                 Ability.STAGES_AND_ENGINES,
                 Ability.NODES,

@@ -27,11 +27,16 @@ GPU = Chip(
             ),
             Level.UNTESTED: (
                 Ability.DRAFTS,
+                Ability.BLOCK_TRANSFER,
                 Ability.GRAPHS,
                 Ability.GRAPHS_WITH_DRAFTS,
                 Ability.NODES,
             ),
-            Level.REFUSED: (Ability.MODELSLIM, Ability.INT8_SPARSE_CACHE),  # vLLM has neither
+            Level.REFUSED: (  # vLLM has none of them
+                Ability.MODELSLIM,
+                Ability.INT8_SPARSE_CACHE,
+                Ability.OTHER_BLOCK_TRANSFER,
+            ),
             Level.ABSENT: (Ability.GRAPHS_WITH_LAUNCH_MODES,),
         }
     ),

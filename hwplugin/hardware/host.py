@@ -33,6 +33,7 @@ CPU = Chip(
                 Ability.DRAFTS,
                 Ability.EAGLE3,
                 Ability.LORA,
+                Ability.BLOCK_TRANSFER,
                 Ability.PARALLEL,
                 Ability.STAGES_AND_ENGINES,
                 Ability.NODES,

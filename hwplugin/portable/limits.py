@@ -1,12 +1,13 @@
 """Answers HTTP 400 to a request that the capability table rules out, before it reaches a step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 
 from hwplugin.common.checks.usage import refuse_unsupported_config as refuse_unsupported_config
 from hwplugin.common.checks.usage import usage_of
+from hwplugin.common.transfer.params import REMEDY, objection
 from hwplugin.hardware.records import Backend
 from hwplugin.portable.vision import IMAGE_KINDS
 from hwplugin.topology import support
@@ -21,6 +22,13 @@ def refuse_unsupported_request(inputs: Mapping[str, object], backend: str) -> No
         feature = support.IMAGES if kind in IMAGE_KINDS else support.MEDIA
         if media[kind] and feature.is_refused_by(chip := installed_chip(Backend(backend))):
             raise VLLMValidationError(f"{feature.refusal(backend, chip)} {feature.remedy}")
+
+
+def refuse_bad_transfer(inputs: Mapping[str, object], options: object) -> None:
+    params = (getattr(options, "extra_args", None) or {}).get("kv_transfer_params")
+    prompt = inputs.get("prompt_token_ids")
+    if cause := objection(params, len(prompt) if isinstance(prompt, Sized) else None):
+        raise VLLMValidationError(f"{cause} {REMEDY}", parameter="kv_transfer_params")
 
 
 def features_used(config: VllmConfig) -> dict[support.Feature, object]:

@@ -100,10 +100,15 @@ class PortablePlatform(PluginPlatform, Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from hwplugin.portable.limits import refuse_unsupported_request
+        from hwplugin.portable.limits import refuse_bad_transfer, refuse_unsupported_request
 
         super().validate_request(processed_inputs, params)
         refuse_unsupported_request(processed_inputs, cls.hwplugin_backend)
+        refuse_bad_transfer(processed_inputs, params)
+
+    @classmethod
+    def get_nixl_supported_devices(cls) -> dict[str, tuple[str, ...]]:
+        return {cls.device_type: ("cpu",)}
 
 
 def _name_layers_that_share_an_indexer(config: Any) -> None:

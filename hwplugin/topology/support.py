@@ -102,6 +102,12 @@ def _has_int8_sparse_cache(usage: Usage) -> bool:
     return usage.has_int8_cache and usage.is_sparse and usage.dcp == 1
 
 
+def _has_other_blocks(usage: Usage) -> bool:
+    """Than a decoder's plain keys and values, or latents."""
+    has_encoder = usage.is_pooling or usage.is_encoder_decoder
+    return usage.has_quantised_cache or usage.is_hybrid or has_encoder
+
+
 def _other_block_size(only: int) -> Feature:
     return _feature(
         Ability.OTHER_BLOCK_SIZE,
@@ -307,11 +313,24 @@ WEIGHT_OFFLOAD = _feature(
     lambda usage: usage.offloads_weights,
     "Remove --cpu-offload-gb and --offload-group-size.",
 )
+BLOCK_TRANSFER = _feature(
+    Ability.BLOCK_TRANSFER,
+    "KV transfer by NIXL in hwplugin's block format",
+    lambda usage: usage.transfers_blocks,
+    "Remove --kv-transfer-config, and serve plain replicas.",
+)
+OTHER_BLOCK_TRANSFER = _feature(
+    Ability.OTHER_BLOCK_TRANSFER,
+    "hwplugin's block format with a quantised cache, linear attention or pooling",
+    lambda usage: usage.transfers_blocks and _has_other_blocks(usage),
+    "Remove --kv-cache-dtype if it is given, or else --kv-transfer-config.",
+)
 KV_TRANSFER = _feature(
     Ability.KV_TRANSFER,
-    "KV transfer and offloading",
-    lambda usage: usage.transfers_cache,
-    "Remove --kv-transfer-config and --kv-offloading-size.",
+    "vLLM's other KV connectors, and KV offloading",
+    lambda usage: usage.transfers_cache and not usage.transfers_blocks,
+    "Remove --kv-offloading-size. In --kv-transfer-config, name NixlConnector alone, with "
+    "neither push mode nor bidirectional_kv_xfer.",
 )
 WATERMARKS = _feature(
     Ability.WATERMARKS,

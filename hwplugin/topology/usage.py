@@ -72,6 +72,7 @@ class Usage:
     has_sleep_mode: bool = False
     offloads_weights: bool = False
     transfers_cache: bool = False
+    transfers_blocks: bool = False  # with our connector, in our block format
     has_watermarks: bool = False
     has_float64_noise: bool = False
     has_sharded_sampling: bool = False

@@ -20,13 +20,16 @@ from tests.e2e.model_probe import ModelProbe
 from tests.e2e.npu_probe import NpuProbe
 from tests.e2e.npu_speed_probe import NpuSpeedProbe
 from tests.e2e.quantised.probe import QuantisedProbe
+from tests.e2e.transfer_probe import TransferProbe
 
 SCALE_FAULT = 0.8
 HOLES = 4096
 HOLE_BYTES = 32 << 10
 
 
-class Probe(DcpProbe, KernelProbe, ModelProbe, NpuProbe, NpuSpeedProbe, QuantisedProbe):
+class Probe(
+    DcpProbe, KernelProbe, ModelProbe, NpuProbe, NpuSpeedProbe, QuantisedProbe, TransferProbe
+):
     def _attention_layers(self):
         layers = self.vllm_config.compilation_config.static_forward_context.values()
         return [layer for layer in layers if hasattr(layer, "attn_backend")]

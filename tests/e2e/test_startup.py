@@ -66,7 +66,7 @@ REFUSED_CONFIGS = {
     },
     "prefill context parallelism": {"prefill_context_parallel_size": 2},
     "GPU transports for experts": {"all2all_backend": "deepep_low_latency"},
-    "KV transfer and offloading": {"kv_offloading_size": 1},
+    "KV offloading": {"kv_offloading_size": 1},
     "weight offloading": {"cpu_offload_gb": 1},
     "vLLM's own attention backends": {"attention_backend": "TRITON_MLA"},
 }

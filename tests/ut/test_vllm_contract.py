@@ -44,11 +44,25 @@ _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _BLOCK_TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
 _DELTA_NET = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
 _LORA = "vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase"
+_NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 # Each private name that we use or override, and the module or class whose source defines it.
 PRIVATE_NAMES = {
+    **dict.fromkeys(
+        (
+            *("_DEFAULT_NUM_THREADS", "_has_packed_cache", "_layer_specs", "_logical_num_blocks"),
+            *("_handle_failed_transfer", "_log_failure", "_recv_failures", "_remote_stages"),
+            *("_nixl_handshake", "_sync_block_size_with_kernel"),
+        ),
+        f"{_NIXL}.base_worker",
+    ),
+    **dict.fromkeys(
+        ("_build_save_meta", "_handshake_data", "_kv_cache_manager", "_reqs_need_save"),
+        f"{_NIXL}.base_scheduler",
+    ),
+    "_read_blocks_for_req": f"{_NIXL}.pull_worker",
     "_apply_lora_projection": "vllm.model_executor.layers.attention:MLAAttention",
     "_cached_get_attn_backend": "vllm.v1.attention.selector",
-    "_compat_backend_name": "vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker",
+    "_compat_backend_name": f"{_NIXL}.base_worker",
     "_compute_num_kv_splits": "vllm.v1.attention.backends.mla.triton_mla",
     "_cudagraph_support": "vllm.v1.attention.backend:AttentionMetadataBuilder",
     "_determine_shared_experts_order": _SHARED_EXPERTS,

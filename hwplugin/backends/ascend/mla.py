@@ -82,7 +82,9 @@ def pad_heads(query: torch.Tensor) -> torch.Tensor:
 
 class SplitLatentCache:
     kv_lora_rank: int
+    qk_rope_head_dim: int
     kv_cache_dtype: str
+    stores_evens_first = False  # of a rope's values, as the fused rotations do
 
     @property
     def has_int8_cache(self) -> bool:
@@ -93,6 +95,14 @@ class SplitLatentCache:
         if self.has_int8_cache:
             return (kv_cache.view(torch.int8).unsqueeze(2),)
         return split_cache(kv_cache, 1, self.kv_lora_rank)
+
+    def cache_columns(self) -> list[int] | None:
+        """Which of vLLM's columns each of the parts' columns holds, unless they are in order."""
+        if not self.stores_evens_first:
+            return None
+        columns = range(self.kv_lora_rank + self.qk_rope_head_dim)
+        latent, rope = columns[: self.kv_lora_rank], columns[self.kv_lora_rank :]
+        return [*latent, *rope[::2], *rope[1::2]]
 
     def scratch_cache(self, blocks: int, like: torch.Tensor) -> torch.Tensor:
         shape = (blocks, contracts.BLOCK_SIZE)

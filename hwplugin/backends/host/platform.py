@@ -83,6 +83,11 @@ class HostPlatform(PortablePlatform):
         return False
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """NIXL's worker asks, and would confine the whole process to one core of each node."""
+        return []
+
+    @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
         return True
 

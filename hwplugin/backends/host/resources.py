@@ -87,11 +87,12 @@ def refuse_cache_beyond_memory(vllm_config: VllmConfig) -> None:
         _require_room(requested, workers_on_this_machine(vllm_config), total, "is installed")
 
 
-def cache_bytes(requested: int | None, workers: int) -> int:
+def cache_bytes(requested: int | None, workers: int, is_buffered: bool = False) -> int:
     """One worker's KV cache. By default, all of a machine's workers share one modest budget."""
     free = get_available_memory()
     if requested is None:
-        budget = min(HOST_MAX_CACHE_BYTES, int(free * HOST_CACHE_SHARE_OF_FREE_MEMORY))
+        copies = 2 if is_buffered else 1  # KV transfer keeps a second one
+        budget = min(HOST_MAX_CACHE_BYTES, int(free * HOST_CACHE_SHARE_OF_FREE_MEMORY / copies))
         return budget // workers
     _require_room(requested, workers, free, "is free")
     return requested

@@ -42,7 +42,11 @@ class HostWorker(PortableWorker):
         logger.info("hwplugin computes on %d thread(s).", self._threads)
 
     def determine_available_memory(self) -> int:
-        size = resources.cache_bytes(self.cache_config.kv_cache_memory_bytes, self._local_workers)
+        size = resources.cache_bytes(
+            self.cache_config.kv_cache_memory_bytes,
+            self._local_workers,
+            is_buffered=self.vllm_config.kv_transfer_config is not None,
+        )
         logger.info("KV cache: %s GiB. --kv-cache-memory-bytes sets it.", format_gib(size))
         return size
 

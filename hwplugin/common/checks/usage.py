@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, get_args
 import torch
 
 from hwplugin.common.attn.selection import has_our_indexer
+from hwplugin.common.transfer.settings import is_in_block_format
 from hwplugin.errors import UnsupportedError
 from hwplugin.hardware.catalogue import record_of
 from hwplugin.hardware.records import Chip
@@ -68,6 +69,7 @@ def usage_of(config: "VllmConfig") -> Usage:
         has_sleep_mode=model.enable_sleep_mode,
         offloads_weights=bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
         transfers_cache=bool(config.kv_transfer_config or cache.kv_offloading_size),
+        transfers_blocks=is_in_block_format(config),
         has_watermarks=bool(config.watermark_config),
         has_float64_noise=model.use_fp64_gumbel,
         has_sharded_sampling=bool(parallel.enable_batch_sharded_sampling),

@@ -13,6 +13,7 @@ from hwplugin.topology.serving.options import (
     LONGEST_THAT_FITS,
     PLAIN_CACHES,
 )
+from hwplugin.topology.serving.transfer import takes_block_format
 from hwplugin.topology.usage import (
     DEFAULT_ALL_TO_ALL,
     DUMMY_WEIGHTS,
@@ -84,6 +85,8 @@ def usage_of(case: Case) -> Usage:
         has_sleep_mode=options.enable_sleep_mode,
         offloads_weights=bool(options.cpu_offload_gb or options.offload_group_size),
         transfers_cache=bool(options.kv_transfer_config is not None or options.kv_offloading_size),
+        transfers_blocks=not options.kv_offloading_size
+        and takes_block_format(options.kv_transfer_config, case.backend),
         has_watermarks=options.watermark_config is not None,
         has_float64_noise=options.use_fp64_gumbel,
         has_sharded_sampling=options.enable_batch_sharded_sampling,

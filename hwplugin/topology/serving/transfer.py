@@ -4,12 +4,14 @@ Plans save these flags, so a later release must go on taking them.
 """
 
 import json
+from collections.abc import Mapping
 from types import MappingProxyType
 
 from hwplugin.hardware.catalogue import record_of
 from hwplugin.topology.serving.roles import Role
 
 CONNECTOR = "NixlConnector"
+CONNECTOR_MODULE = "hwplugin.common.transfer.connector"  # the engine fills it in, and no plan
 # In kv_connector_extra_config, this asks for our block format where it is not the only one.
 FORMAT_KEY = "hwplugin_block_format"
 BLOCK_FORMAT = 1
@@ -39,3 +41,18 @@ def transfer_arguments(role: Role, backend: str, peer_backend: str) -> list[str]
         if record.has_cache_groups:
             arguments.append("--disable-hybrid-kv-cache-manager")
     return arguments
+
+
+def takes_block_format(config: Mapping[str, object] | None, backend: str) -> bool:
+    """Whether our connector serves this --kv-transfer-config: NIXL's plain, one-way pull."""
+    if config is None or config.get("kv_connector") not in (CONNECTOR, "NixlPullConnector"):
+        return False
+    extra = config.get("kv_connector_extra_config", {})
+    usual_format = BLOCK_FORMAT if record_of(backend).transfers_through_host else None
+    return (
+        isinstance(extra, Mapping)
+        and extra.get(FORMAT_KEY, usual_format) == BLOCK_FORMAT
+        and extra.get("transfer_mode", "pull") == "pull"
+        and not extra.get("bidirectional_kv_xfer")
+        and config.get("kv_connector_module_path") in (None, CONNECTOR_MODULE)
+    )

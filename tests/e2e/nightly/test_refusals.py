@@ -28,6 +28,12 @@ SPARSE = {key: value for key, value in configs.SPARSE.items() if value is not No
 LONG = {"max_position_embeddings": 1 << 20}
 NGRAM = '--speculative-config \'{"method": "ngram", "num_speculative_tokens": 2}\''
 MTP = "-sc.method deepseek_mtp -sc.num_speculative_tokens 2"
+CONNECTOR = {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
+NIXL = f"--kv-transfer-config '{json.dumps(CONNECTOR)}'"
+SEVERAL_CONNECTORS = json.dumps(
+    CONNECTOR
+    | {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": [CONNECTOR]}}
+)
 TWO_MODULES = {"num_nextn_predict_layers": 2}
 QWEN3_5 = configs.HYBRID | {
     "architectures": ["Qwen3_5MoeForCausalLM"],
@@ -135,6 +141,10 @@ LINES = {
     "sleep": Line(support.SLEEP, "--enable-sleep-mode"),
     "offload": Line(support.WEIGHT_OFFLOAD, "--cpu-offload-gb 1"),
     "offload groups": Line(support.WEIGHT_OFFLOAD, "--offload-group-size 4"),
+    "nixl": Line(support.BLOCK_TRANSFER, NIXL),
+    "nixl, linear layers": Line(support.OTHER_BLOCK_TRANSFER, NIXL, config=QWEN3_5),
+    "nixl, offload": Line(support.KV_TRANSFER, f"{NIXL} --kv-offloading-size 1"),
+    "nixl among others": Line(support.KV_TRANSFER, f"--kv-transfer-config '{SEVERAL_CONNECTORS}'"),
     "cache offload": Line(support.KV_TRANSFER, "--kv-offloading-size 1"),
     "watermark": Line(support.WATERMARKS, "--watermark-config.key 1"),
     "sharded sampling": Line(support.SHARDED_SAMPLING, "--enable-batch-sharded-sampling", "-tp 2"),

@@ -67,7 +67,8 @@ class AscendAttentionImpl(TorchAttentionImpl):
             super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
             return
         slots = paging.interleaved_slots(slot_mapping) if self._shares_pages else slot_mapping
-        ops.write_cache(key, value, *self._caches(kv_cache), slots)
+        keys, values = self.cache_parts(kv_cache)
+        ops.write_cache(key, value, keys, values, slots)
 
     def attend(
         self, query: torch.Tensor, kv_cache: torch.Tensor, metadata: Any, output: torch.Tensor
@@ -76,10 +77,14 @@ class AscendAttentionImpl(TorchAttentionImpl):
             super().attend(query, kv_cache, metadata, output)
             return
         query = query[: metadata.tokens]
-        call = ops.paged_gqa(query, *self._caches(kv_cache), metadata.block_table, self.scale)
+        keys, values = self.cache_parts(kv_cache)
+        call = ops.paged_gqa(query, keys, values, metadata.block_table, self.scale)
         output[: metadata.tokens] = graphs.attend(call, metadata.lengths)[0]
 
-    def _caches(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def cache_parts(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The keys and the values, or both as one. Each is [blocks, tokens, heads, width]."""
+        if self.needs_tiles:
+            return (kv_cache.transpose(1, 2),)
         lay_out = paging.interleave_cache if self._shares_pages else paging.split_cache
         return lay_out(kv_cache, self.num_kv_heads, self.head_size)
 

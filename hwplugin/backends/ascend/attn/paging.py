@@ -13,8 +13,8 @@ from hwplugin.backends.ascend.operators.ops import Lengths
 def split_cache(cache: Tensor, heads: int, first_dim: int) -> tuple[Tensor, Tensor]:
     """A layer's memory as two contiguous caches, each [blocks, 128, heads, dim].
 
-    vLLM keeps key and value, or latent and rope, side by side. With a single cache group, and no
-    transfer, it never reads a block itself, so the layer may lay its memory out afresh.
+    vLLM keeps key and value, or latent and rope, side by side. With a single cache group it never
+    reads a block itself, and our KV transfer asks the layer. So the layout is the layer's choice.
     """
     blocks, second_dim = cache.shape[0], cache.shape[-1] - first_dim
     memory = cache.as_strided((cache.numel(),), (1,))

@@ -38,6 +38,9 @@ def adopt(modules: list[Module]) -> None:
         for layer in able:
             _move_weights_into(_prolog_of(layer), layer)
 
+    for layer in layers:
+        layer.mla_attn.impl.stores_evens_first = bool(layer.fuses_cache_write or layer.prolog)
+
 
 def _against_either(layer: AscendMLALayer) -> str | None:
     rotary = layer.rotary_emb

@@ -1,0 +1,1 @@
+"""KV transfer between a prefill and a decode engine, in one block format for all backends."""

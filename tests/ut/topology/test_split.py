@@ -253,3 +253,52 @@ def test_size_takes_no_count_for_a_role(model):
 def test_vllms_abbreviation_of_dcp_is_still_that(hwplugin, save):
     out = hwplugin("plan", save(MLA), "--device", "h200", "-tp", 4, "--decode", 2, "--json")[1]
     assert json.loads(out)["layouts"][0]["dcp"] == 2
+
+
+def test_two_host_replicas_share_one_machine(hwplugin, save, output):
+    small = save(DENSE | {"num_hidden_layers": 1, "vocab_size": 1024})
+    device = {"backend": "host", "memory_gib": 8, "memory_gb_per_s": 50, "tflops": 1}
+    save(device | {"devices_per_node": 1}, "cpu.json")
+    asked = ("plan", small, "--device", small / "cpu.json", "--split", "always", "--output", output)
+    assert hwplugin(*asked)[0] == 0
+    plan = load_plan(output)
+    assert plan.nodes == 1
+    assert [(one.replicas, one.layout.tp, one.device_order, one.port) for one in plan.roles] == [
+        (1, 1, (0,), 8000),
+        (1, 1, (1,), 8001),
+    ]
+    # Each worker's half of the RAM holds this cache, but not its buffer too.
+    status, out, _ = hwplugin(*asked, "--kv-cache-memory-bytes", "2G")
+    assert (status, "4.0 GiB in all" in out) == (1, True)
+
+
+def test_a_pair_of_two_vendors_counts_its_host_buffers(model, output):
+    asked = {"tp": 4, **LENGTHS, "request_rate": 0.001, "output": output}
+    direct = api.plan(model, "h200", **asked, prefill_nodes=1).split
+    split = api.plan(model, "h200", **asked, decode_device=NPU).split
+    for role in (split.prefill, split.decode):
+        assert role.host_buffer_gib == pytest.approx(8 * role.kv_cache_gib, abs=0.01)
+    assert split.transfer.host_copies_ms > 0 == direct.transfer.host_copies_ms
+    prefill, decode = load_plan(output).roles
+    assert (prefill.backend, decode.backend, decode.first_node) == ("cuda", "ascend", 1)
+    assert "--block-size" in prefill.serve_arguments
+
+    asked |= {"decode_device": NPU, "node_ram_gib": split.prefill.host_buffer_gib - 1}
+    assert api.plan(model, "h200", **asked).split.problems[0].rule == "host_buffer"
+    smaller = "--kv-cache-memory-bytes 20G"
+    assert (
+        api.plan(model, "h200", **asked, prefill_args=smaller).split.prefill.host_buffer_gib == 160
+    )
+
+
+def test_the_first_token_waits_for_the_host_copies(save, tmp_path):
+    device = {"backend": "ascend", "memory_gib": 128, "memory_gb_per_s": 1600, "tflops": 300}
+    splits = []
+    for pcie in (32, 4):
+        save(device | {"pcie_gb_per_s": pcie}, "npu.json")
+        asked = {**LENGTHS, "tp": 1, "request_rate": 1e-5, "prefill_nodes": 1}
+        splits.append(api.plan(save(LARGE), tmp_path / "npu.json", **asked).split)
+    fast, slow = splits
+    assert slow.transfer.host_copies_ms > 2 * slow.transfer.bytes / 4e6
+    later = slow.apart.load.ttft_ms - fast.apart.load.ttft_ms
+    assert later == pytest.approx(slow.transfer.host_copies_ms * 7 / 8, rel=0.01)

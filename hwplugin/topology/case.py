@@ -12,6 +12,7 @@ from hwplugin.topology.models.model import Experts, Matrix, Model, Split, Stage
 from hwplugin.topology.models.quantisation import OUTPUT_HEAD, Format, Scheme, ceil_div
 from hwplugin.topology.serving.layout import Layout
 from hwplugin.topology.serving.options import PACKED_ON_SM120, Options
+from hwplugin.topology.serving.transfer import takes_block_format
 from hwplugin.topology.support import SPARSE_ARCHITECTURES
 from hwplugin.topology.usage import DUMMY_WEIGHTS, Weights, asks_for_graphs
 
@@ -58,6 +59,12 @@ class Case:
     @property
     def chip(self) -> Chip:
         return self.hardware.chip(self.chip_name)
+
+    @property
+    def has_cache_groups(self) -> bool:
+        """The connector for our block format turns them off."""
+        has_our_connector = takes_block_format(self.options.kv_transfer_config, self.backend)
+        return self.hardware.has_cache_groups and not has_our_connector
 
     @property
     def wants_graphs(self) -> bool:

@@ -181,9 +181,10 @@ class SplitSearch:
         judge = asked.judge
         surveyed = planner.survey(judge, replace(asked.wishes, **narrowed))  # type: ignore[arg-type]
         has_buffer = uses_host_buffer(*(one.judge.cluster.device.backend for one in self._roles))
-        alike: dict[tuple[int, int, int], list[Side[RoleReplica]]] = {}
+        alike: dict[tuple[int, ...], list[Side[RoleReplica]]] = {}
         for verdict in (one for one in surveyed if one.works):
-            key = (verdict.layout.tp, verdict.layout.devices, planner.demotion(verdict))
+            layout = verdict.layout
+            key = (layout.tp, layout.pp > 1, layout.dcp, layout.devices, planner.demotion(verdict))
             side = Side.of(kind, judge, verdict, self._lengths, has_buffer)
             alike.setdefault(key, []).append(side)
         if not alike:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from hwplugin.topology.case import Case, Problem
 from hwplugin.topology.models.model import CacheKind
 from hwplugin.topology.serving.options import PLAIN_CACHES
-from hwplugin.topology.serving.transfer import uses_host_buffer
+from hwplugin.topology.serving.transfer import BLOCK_SIZE, uses_host_buffer
 
 PULLING_CONNECTORS = ("NixlConnector", "NixlPullConnector")
 NIXL_CONNECTORS = (*PULLING_CONNECTORS, "NixlPushConnector")
@@ -131,6 +131,9 @@ def _ranks(prefill: Case, decode: Case) -> Iterator[Problem]:
         message = f"One role's TP must divide the other's: {sizes}"
         remainder = f"{wider} % {narrower} = {wider % narrower}"
         yield Problem("pair_tp", f"{message} ({remainder}). Change one -tp.")
+    if prefill.layout.pp > 1 and max(prefill.layout.dcp, decode.layout.dcp) > 1:
+        message = f"NIXL cannot read from prefill's PP {prefill.layout.pp} if either role has DCP."
+        yield Problem("pair_pipeline", f"{message} Give prefill -pp 1, or both -dcp 1.")
     model = prefill.model
     heads = max((c.heads for c in model.caches if c.kind is CacheKind.KEYS_AND_VALUES), default=0)
     if model.is_mla or not heads:
@@ -147,9 +150,9 @@ def _blocks(prefill: Case, decode: Case) -> Iterator[Problem]:
     if _has_groups(prefill) != _has_groups(decode):
         message = f"Only one role has a hybrid cache manager. Pass {_WITHOUT_GROUPS} to both."
         yield Problem("pair_blocks", message)
-    sent, taken = (
-        case.options.block_size or case.chip.limits.block_size for case in (prefill, decode)
-    )
+    has_buffer = uses_host_buffer(prefill.backend, decode.backend)
+    usual = BLOCK_SIZE if has_buffer else None
+    sent, taken = (case.options.block_size or usual for case in (prefill, decode))
     remedy = "Give both one --block-size."
     if sent == taken:
         return
@@ -158,7 +161,7 @@ def _blocks(prefill: Case, decode: Case) -> Iterator[Problem]:
         yield Problem("pair_blocks", f"{message} {remedy}", is_warning=True)
         return
     faults = {
-        "through a host buffer": uses_host_buffer(prefill.backend, decode.backend),
+        "through a host buffer": has_buffer,
         "under DCP": prefill.layout.dcp > 1 or decode.layout.dcp > 1,
         "unless decode's is a multiple of prefill's": taken % sent,
         "from a wider TP": prefill.layout.tp > decode.layout.tp and not prefill.model.is_mla,
@@ -169,7 +172,7 @@ def _blocks(prefill: Case, decode: Case) -> Iterator[Problem]:
 
 
 def _has_groups(case: Case) -> bool:
-    return case.hardware.has_cache_groups and _WITHOUT_GROUPS not in case.options.flags
+    return case.has_cache_groups and _WITHOUT_GROUPS not in case.options.flags
 
 
 def _drafts(prefill: Case, decode: Case) -> Iterator[Problem]:

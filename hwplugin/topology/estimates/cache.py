@@ -73,7 +73,7 @@ class Paging:
 
 def paging(case: Case, stage: Stage, batch_tokens: int) -> Paging:
     model = case.model
-    frees_windows = case.hardware.has_cache_groups and not model.has_chunked_attention
+    frees_windows = case.has_cache_groups and not model.has_chunked_attention
     block = case.options.block_size or case.chip.limits.block_size or DEFAULT_BLOCK_SIZE
     layers: Counter[tuple[float, int]] = Counter()  # by bytes of a token and window
     states: Counter[int] = Counter()

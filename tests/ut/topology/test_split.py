@@ -8,7 +8,7 @@ import pytest
 import hwplugin as api
 from hwplugin.errors import BadInputError
 from hwplugin.launch.plan import load_plan
-from tests.ut.topology.configs import DENSE, MLA
+from tests.ut.topology.configs import DENSE, MLA, SLIDING
 
 # The shapes of Qwen3-32B.
 LARGE = DENSE | {
@@ -302,3 +302,17 @@ def test_the_first_token_waits_for_the_host_copies(save, tmp_path):
     assert slow.transfer.host_copies_ms > 2 * slow.transfer.bytes / 4e6
     later = slow.apart.load.ttft_ms - fast.apart.load.ttft_ms
     assert later == pytest.approx(slow.transfer.host_copies_ms * 7 / 8, rel=0.01)
+
+
+def test_a_window_frees_no_blocks_in_our_block_format(save):
+    model = save(SLIDING)
+    direct, buffered = (
+        api.plan(model, "h200", tp=1, prefill_nodes=1, decode_device=device).split.prefill
+        for device in ("h200", NPU)
+    )
+    assert buffered.kv_cache_tokens < 0.8 * direct.kv_cache_tokens
+
+
+def test_the_search_pairs_no_pipeline_with_dcp(save):
+    asked = {"nodes": 2, "prefill_args": "-tp 1 -pp 2", "decode_args": "-tp 8 -dcp 8"}
+    assert api.plan(save(MLA), "h200", **asked).split.problems[0].rule == "pair_pipeline"

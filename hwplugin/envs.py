@@ -428,6 +428,34 @@ HF_TOKEN = _text(
     "The Hugging Face token that model downloads use, those of hwplugin bench included.",
     sensitive=True,
 )
+VLLM_API_KEY = _text(
+    "VLLM_API_KEY",
+    "The key that clients must send. hwplugin's router demands it on every route.",
+    sensitive=True,
+)
+OPENAI_API_KEY = _text(
+    "OPENAI_API_KEY",
+    "The key that the router sends to prefill and decode replicas. hwplugin sets it to "
+    "VLLM_API_KEY there.",
+    sensitive=True,
+)
+NO_PROXY = _text(
+    "NO_PROXY", "Hosts to reach without a proxy. hwplugin launch sets it to * for the router."
+)
+VLLM_USE_RUST_FRONTEND = EnvVariable(
+    "VLLM_USE_RUST_FRONTEND",
+    Boolean(),
+    default=False,
+    meaning="vLLM's other API server. hwplugin launch cannot drain it, and leaves that to vLLM.",
+)
+VLLM_NIXL_SIDE_CHANNEL_PORT = _text(
+    "VLLM_NIXL_SIDE_CHANNEL_PORT",
+    "The port on which an engine greets its peers. hwplugin launch sets it from the plan.",
+)
+GATE_FILE = _text(
+    "_HWPLUGIN_GATE_FILE",
+    "Where an API server reads whether it takes new requests. hwplugin launch sets it.",
+)
 REFUSAL_FILE = _text(
     "_HWPLUGIN_REFUSAL_FILE",
     "Where an engine or a worker leaves a refusal for the front end to print. "

@@ -11,7 +11,8 @@ from hwplugin.errors import BadInputError, HwpluginError
 
 # Each is a function in the module of that name, or for a benchmark in bench_NAME.
 COMMANDS = (
-    *("plan", "check", "size", "models", "topology", "devices", "export", "launch"),
+    *("plan", "check", "size", "models", "topology", "devices"),
+    *("export", "launch", "status", "restart", "router"),
     *("doctor", "selftest", "tune", "support", "env", "patches"),
 )
 BENCHMARKS = ("dcp", "mla", "plan", "serve")

@@ -1,22 +1,32 @@
 """`hwplugin launch`: this node's part of a saved plan."""
 
-import contextlib
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from hwplugin.cli.output import report
+from hwplugin.cli.service_options import ExposeRouter, PlanFile, RouterPort, StopTimeout
+from hwplugin.errors import BadInputError
+from hwplugin.launch import network
 from hwplugin.launch.node import prepare_node
-from hwplugin.launch.plan import load_plan
+from hwplugin.launch.plan import MAX_PORT, load_plan
 from hwplugin.launch.scripts import quoted
+from hwplugin.launch.service.commands import find_vllm
+from hwplugin.launch.service.options import (
+    JOIN_SECONDS,
+    STALL_SECONDS,
+    STOP_SECONDS,
+    Policy,
+    RouterOptions,
+    Service,
+)
 from hwplugin.launch.supervisor import supervise
 
-JOIN_SECONDS = 600
-STOP_SECONDS = 30
+SHORTEST_STALL_SECONDS = 4
 
 
 def launch(
-    plan: Annotated[Path, typer.Argument(help="A file from `hwplugin plan --output`.")],
+    plan: PlanFile,
     node_rank: Annotated[
         int | None, typer.Option(help="This node's index in the whole cluster, from 0.")
     ] = None,
@@ -25,27 +35,60 @@ def launch(
         typer.Option(help="The address of the first node of the group that shares its replicas."),
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the commands and start nothing.")
+        bool, typer.Option("--dry-run", help="Print the replicas' commands and start nothing.")
     ] = False,
     join_timeout: Annotated[
-        int, typer.Option(min=1, help="Seconds to wait for the group's other launchers.")
+        int, typer.Option(min=1, help="Seconds to wait for the other launchers.")
     ] = JOIN_SECONDS,
-    stop_timeout: Annotated[
-        int, typer.Option(min=0, help="Seconds that vLLM gets to stop before it is killed.")
-    ] = STOP_SECONDS,
+    stop_timeout: StopTimeout = STOP_SECONDS,
+    *,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Start a dead or frozen replica again.")
+    ] = False,
+    stall_timeout: Annotated[
+        int,
+        typer.Option(
+            min=SHORTEST_STALL_SECONDS, help="Seconds without progress that count as frozen."
+        ),
+    ] = STALL_SECONDS,
+    first_node: Annotated[
+        str | None,
+        typer.Option(help="The address of node 0, to which the other groups report."),
+    ] = None,
+    router_port: RouterPort = None,
+    router_host: Annotated[
+        str | None,
+        typer.Option(help="By default the replicas' with VLLM_API_KEY set, and else loopback."),
+    ] = None,
+    router_policy: Annotated[
+        Policy, typer.Option(help="How the router chooses a replica.")
+    ] = Policy.POWER_OF_TWO,
+    router_metrics_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_PORT, help="Offer its metrics, which need no key, here."),
+    ] = None,
+    expose_router_without_key: ExposeRouter = False,
 ) -> None:
     """Start and supervise this node's processes."""
-    node = prepare_node(load_plan(plan), node_rank, head)
+    saved = load_plan(plan)
+    router = None
+    if router_port:
+        router = RouterOptions(
+            router_port, router_host, router_policy, router_metrics_port, expose_router_without_key
+        )
+    elif router_host or router_metrics_port or expose_router_without_key:
+        raise BadInputError("There is no router for those options.", "Give --router-port too.")
+    if restart and not dry_run:
+        for name in filter(None, (head, first_node)):
+            network.await_name(name, join_timeout, report)
+    node = prepare_node(saved, node_rank, head, first_node, has_router=router is not None)
     if node is None:
-        _report(f"the plan leaves node {node_rank} idle")
+        report(f"the plan leaves node {node_rank} idle")
     elif dry_run:
+        vllm = find_vllm()
         for process in node.processes:
             settings = (f"{name}={quoted([text])}" for name, text in node.settings(process).items())
-            print(*settings, quoted(process.command(node.head)))
+            print(*settings, quoted(vllm.command(process, node.head, stop_timeout)))
     else:
-        supervise(node, _report, join_timeout, stop_timeout)
-
-
-def _report(message: str) -> None:
-    with contextlib.suppress(OSError):  # a terminal that has hung up must not cut the stop short
-        print(f"hwplugin: {message}", flush=True)
+        service = Service(restart, stall_timeout, router)
+        supervise(node, report, join_timeout, stop_timeout, service)

@@ -1,5 +1,6 @@
 """What the commands share: option types, printing and exit statuses."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -37,3 +38,9 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[obje
 
 def markdown_of(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (headers, ["---"] * len(headers), *rows))
+
+
+def report(message: str) -> None:
+    """For commands that run for long. One write, since other threads print too."""
+    with contextlib.suppress(OSError):  # a terminal that has hung up must not cut a stop short
+        print(f"hwplugin: {message}\n", end="", flush=True)

@@ -1,11 +1,11 @@
-"""The idle connections over which the launchers of a group learn that one of them has gone.
+"""The connections over which the launchers of a group learn how the others are doing.
 
-A head greets whoever connects, and a follower answers with the greeting and its index. The
-greeting is no secret: like vLLM's own rendezvous, this needs a network that you trust.
+A head greets whoever connects, and a follower answers with the greeting and its index. After that,
+each sends its state as a line of JSON whenever it changes. The greeting is no secret: like vLLM's
+own rendezvous, this needs a network that you trust.
 """
 
 import contextlib
-import hashlib
 import socket
 import time
 from dataclasses import dataclass
@@ -14,9 +14,10 @@ from hwplugin import envs
 from hwplugin.errors import BadInputError, CommunicationError
 from hwplugin.launch import network
 from hwplugin.launch.node import Node
+from hwplugin.launch.plan import digest
 
 CONNECT_SECONDS = 1
-MAX_HEARD_BYTES = 256
+MAX_HEARD_BYTES = 1 << 16
 READY = b"ready"
 STOP = b"stop"
 TAKEN = b"taken"
@@ -25,14 +26,24 @@ TAKEN = b"taken"
 @dataclass
 class _Peer:
     connection: socket.socket
-    heard: bytes = b""
+    heard: bytes = b""  # all but its states
+    state: bytes = b""
+    state_sent: bytes = b""
+    unfinished: bytes = b""  # a line whose end is still to come
     node: int | None = None  # once it has shown that it belongs to the group
 
     def listen(self) -> bool:
         """Takes in what has arrived. False once the other end has gone."""
         try:
-            while len(self.heard) < MAX_HEARD_BYTES and (more := self.connection.recv(64)):
-                self.heard += more
+            while len(self.heard + self.unfinished) < MAX_HEARD_BYTES and (
+                more := self.connection.recv(MAX_HEARD_BYTES)
+            ):
+                *lines, self.unfinished = (self.unfinished + more).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"{") and self.heard:
+                        self.state = line
+                    else:
+                        self.heard += line + b"\n"
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
@@ -51,8 +62,7 @@ class Link:
     def __init__(self, node: Node, join_seconds: float) -> None:
         self._node = node
         self._address = (node.head, node.plan.internal_port)
-        digest = hashlib.sha256(node.plan.text().encode()).hexdigest()
-        self._greeting = f"{digest} {node.head_index}".encode()
+        self._greeting = f"{digest(node.whole_plan)} {node.head_index}".encode()
         self._deadline = time.monotonic() + join_seconds
         self._silent_seconds = envs.RANK_TIMEOUT.get()
         self._peers: list[_Peer] = []
@@ -66,6 +76,20 @@ class Link:
                 family = network.family(node.head)
                 self._listener = socket.create_server(self._address, family=family)
                 self._listener.setblocking(False)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self._awaited
+
+    def share(self, state: bytes) -> None:
+        for peer in self._peers:
+            if peer.node is not None and peer.state_sent != state:
+                peer.state_sent = state
+                peer.say(state)
+
+    def states(self) -> dict[int, bytes]:
+        """The latest of each node that has shared one."""
+        return {p.node: p.state for p in self._peers if p.node is not None and p.state}
 
     def head_said(self, word: bytes) -> bool:
         return any(word in p.lines() for p in self._peers if p.node == self._node.head_index)

@@ -2,8 +2,10 @@
 
 import contextlib
 import ipaddress
+import itertools
 import socket
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 
 import psutil
 
@@ -12,7 +14,10 @@ from hwplugin.errors import BadInputError, CommunicationError
 
 ANY_PORT = 9  # connecting a datagram socket picks a route, and sends nothing
 KEEPALIVE_PROBES = 4
-EVERY_INTERFACE = ("", "0.0.0.0", "::")
+LOOPBACK = "127.0.0.1"
+ANY_IPV4 = "0.0.0.0"
+EVERY_INTERFACE = ("", ANY_IPV4, "::")
+RESOLVE_AGAIN_SECONDS = 1
 MOST_SOCKET_NAME_BYTES = 107
 
 
@@ -34,6 +39,38 @@ def resolve(name: str) -> str:
     return address
 
 
+def await_name(name: str, seconds: float, report: Callable[[str], None]) -> None:
+    """A scheduler may publish a head's name only once that head has started."""
+    deadline = time.monotonic() + seconds
+    for attempt in itertools.count():
+        try:
+            socket.getaddrinfo(name, None)
+        except ValueError:  # no name at all, as `resolve` will say
+            return
+        except OSError:
+            if not attempt:
+                report(f"waiting for the name {name!r} to resolve")
+            if time.monotonic() < deadline:
+                time.sleep(RESOLVE_AGAIN_SECONDS)
+                continue
+        return
+
+
+def reachable(host: str, own_address: str = "") -> str:
+    """An address to connect to, for a server that listens on `host`."""
+    if host not in EVERY_INTERFACE:
+        return host
+    return own_address or ("::1" if host == "::" else LOOPBACK)
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def url_of(host: str, port: int, scheme: str = "http") -> str:
+    return f"{scheme}://{bracketed(host)}:{port}"
+
+
 def family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
@@ -41,7 +78,7 @@ def family(address: str) -> socket.AddressFamily:
 def own_address(head: str) -> str:
     """The user's choice, or else the address from which this node reaches the head."""
     if chosen := envs.VLLM_HOST_IP.get():
-        if _is_loopback(chosen) and not _is_loopback(head):
+        if is_loopback(chosen) and not is_loopback(head):
             raise BadInputError(
                 f"VLLM_HOST_IP is {chosen}, which other nodes cannot reach.",
                 "Unset it, or set it to this node's address.",
@@ -65,7 +102,7 @@ def interface_of(address: str) -> str | None:
 
 
 def is_own(address: str) -> bool:
-    return _is_loopback(address) or interface_of(address) is not None
+    return is_loopback(address) or interface_of(address) is not None
 
 
 def refuse_busy_ports(host: str, ports: Iterable[int]) -> None:
@@ -144,5 +181,8 @@ def keep_alive(connection: socket.socket, seconds: int) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_PROBES)
 
 
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address in ("::1", "localhost")
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address.strip("[]")).is_loopback
+    except ValueError:
+        return address == "localhost"

@@ -9,13 +9,15 @@ import psutil
 
 from hwplugin import envs
 from hwplugin.errors import BadInputError
+from hwplugin.hardware.catalogue import RECORDS
 from hwplugin.launch import network
-from hwplugin.launch.plan import Plan
+from hwplugin.launch.plan import AnyPlan, Plan, SplitPlan
 from hwplugin.launch.processes import (
     VENDORS,
     Process,
     default_settings,
     device_ids,
+    heads_of,
     processes_by_node,
     shares_a_cpu,
 )
@@ -24,12 +26,24 @@ from hwplugin.topology.serving.arguments import option_value
 
 @dataclass(frozen=True)
 class Node:
-    plan: Plan
+    plan: Plan  # where two roles share the node, the first one's
     index: int  # in the cluster
     processes: list[Process]
     head: str  # the address of its group's head; empty where a replica needs none
     shared_settings: dict[str, str]
     device_names: dict[int, str]
+    split_plan: SplitPlan | None = None
+    first_node: str = ""  # the address of node 0; empty where no other group reports to it
+    address: str = ""  # its own; empty where no other node needs it
+
+    @property
+    def whole_plan(self) -> AnyPlan:
+        return self.split_plan or self.plan
+
+    @property
+    def replica_count(self) -> int:
+        """On all nodes."""
+        return sum(part.replicas for part in self.whole_plan.parts())
 
     @property
     def head_index(self) -> int:
@@ -38,12 +52,27 @@ class Node:
     @property
     def api_host(self) -> str:
         """Empty for every interface."""
-        return option_value(self.plan.serve_arguments, "--host") or ""
+        return _api_host(self.plan)
+
+    def url(self, process: Process) -> str:
+        """For clients and other nodes."""
+        return _url(process, self.head or self.address)
+
+    def local_url(self, process: Process) -> str:
+        return _url(process, "")
 
     def settings(self, process: Process) -> dict[str, str]:
-        variable = VENDORS[self.plan.backend].devices
-        names = ",".join(self.device_names[device] for device in process.devices)
-        return ({variable.name: names} if variable else {}) | self.shared_settings
+        settings = {}
+        if variable := VENDORS[process.plan.backend].devices:
+            settings[variable.name] = ",".join(self.device_names[one] for one in process.devices)
+        settings |= self.shared_settings
+        if process.transfer_ports:
+            settings |= envs.unless_set(
+                default_settings(process.plan)
+                | {envs.VLLM_NIXL_SIDE_CHANNEL_HOST.name: self.address or network.LOOPBACK}
+            )
+            settings[envs.VLLM_NIXL_SIDE_CHANNEL_PORT.name] = str(process.transfer_ports[0])
+        return settings
 
     def refuse_busy_ports(self) -> None:
         for host, port in self._listening_addresses():
@@ -59,10 +88,18 @@ class Node:
     def _listening_addresses(self) -> Iterator[tuple[str, int]]:
         for process in self.processes:
             for port in process.listening_ports():
-                yield self.api_host if port == process.api_port else self.head, port
+                yield _api_host(process.plan) if port == process.api_port else self.head, port
+            for port in process.transfer_ports if process.is_head else ():
+                yield self.settings(process)[envs.VLLM_NIXL_SIDE_CHANNEL_HOST.name], port
 
 
-def prepare_node(plan: Plan, index: int | None, head: str | None) -> Node | None:
+def prepare_node(
+    plan: AnyPlan,
+    index: int | None,
+    head: str | None,
+    first_node: str | None = None,
+    has_router: bool = False,
+) -> Node | None:
     """None for a node that the plan leaves idle."""
     by_node = processes_by_node(plan)
     if index is None and len(by_node) == 1:
@@ -75,14 +112,69 @@ def prepare_node(plan: Plan, index: int | None, head: str | None) -> Node | None
     if not (processes := by_node.get(index)):
         return None
     network.refuse_another_nodes_settings()
-    defaults = default_settings(plan)
-    if address := _head_address(processes[0], head):
-        defaults |= _network_defaults(plan, address)
-    if shares_a_cpu(plan):
-        cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
-        defaults[envs.OMP_NUM_THREADS.name] = str(max(1, cores // len(device_ids(processes))))
-    names = _device_names(plan, device_ids(processes))
-    return Node(plan, index, processes, address, envs.unless_set(defaults), names)
+    part, split_plan = processes[0].plan, plan if isinstance(plan, SplitPlan) else None
+    head_address = _head_address(processes[0], head)
+    first_address = ""
+    has_groups = len({process.share.node for process in heads_of(plan)}) > 1
+    if has_groups and processes[0].is_head and (has_router or first_node or split_plan):
+        first_address = _first_address(processes, first_node, head)
+    defaults = default_settings(part)
+    own_address = ""
+    if peer := head_address or first_address:
+        own_address = network.own_address(peer)
+        defaults |= _network_defaults(part, own_address)
+    defaults |= _thread_defaults(processes)
+    with_devices = [process for process in processes if VENDORS[process.plan.backend].devices]
+    sharers = with_devices or processes
+    names = _device_names(sharers[0].plan, device_ids(sharers))
+    return Node(
+        *(part, index, processes, head_address, envs.unless_set(defaults), names),
+        split_plan=split_plan,
+        first_node=first_address,
+        address=own_address,
+    )
+
+
+def _api_host(plan: Plan) -> str:
+    return option_value(plan.serve_arguments, "--host") or ""
+
+
+def _url(process: Process, own_address: str) -> str:
+    has_tls = option_value(process.plan.serve_arguments, "--ssl-certfile") is not None
+    host = network.reachable(_api_host(process.plan), own_address)
+    return network.url_of(host, process.api_port, "https" if has_tls else "http")
+
+
+def _thread_defaults(processes: list[Process]) -> dict[str, str]:
+    """Replicas that compute on the same CPU share its cores."""
+    on_cpu = [process for process in processes if RECORDS[process.plan.backend].is_cpu]
+    if len(on_cpu) < 2 and not any(shares_a_cpu(process.plan) for process in on_cpu):
+        return {}
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+    return {envs.OMP_NUM_THREADS.name: str(max(1, cores // len(device_ids(on_cpu))))}
+
+
+def _first_address(processes: list[Process], first_node: str | None, head: str | None) -> str:
+    """--head stands in for --first-node wherever it can mean node 0."""
+    index, plan = processes[0].share.node, processes[0].plan
+    remedy = "Give every head --first-node, with the address of node 0."
+    name = first_node or (head if index == 0 or plan.nodes_per_replica == 1 else None)
+    if not name:
+        raise BadInputError(
+            f"The groups report to node 0, and node {index} is not told how.", remedy
+        )
+    address = network.resolve(name)
+    if network.is_loopback(address):  # several nodes on one machine
+        return address
+    if network.is_own(address) != (index == 0):
+        whose = "not this machine's" if index == 0 else "this machine's own"
+        raise BadInputError(f"This is node {index}, and {address} is {whose} address.", remedy)
+    if index and any(network.is_loopback(_api_host(process.plan)) for process in processes):
+        raise BadInputError(
+            f"Node 0 cannot reach the replicas of node {index}, which have a loopback --host.",
+            "Make the plan without it.",
+        )
+    return address
 
 
 def _head_address(process: Process, name: str | None) -> str:
@@ -105,8 +197,8 @@ def _head_address(process: Process, name: str | None) -> str:
     return address
 
 
-def _network_defaults(plan: Plan, head: str) -> dict[str, str]:
-    vendor, address = VENDORS[plan.backend], network.own_address(head)
+def _network_defaults(plan: Plan, address: str) -> dict[str, str]:
+    vendor = VENDORS[plan.backend]
     defaults = dict.fromkeys(vendor.address_variables, address)
     if interface := network.interface_of(address):
         return defaults | dict.fromkeys(vendor.interface_variables, interface)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
 import secrets
@@ -34,6 +35,8 @@ INTERNAL_PORT_BLOCKS = 3000
 FIRST_TRANSFER_PORT = 29100
 TRANSFER_PORT_BLOCKS = 200
 TRANSFER_PORT_BLOCK = 16
+# And for the one on which the first node hears from the other groups.
+FIRST_REPORT_PORT = 17000
 
 Count = Annotated[int, Field(strict=True, ge=1, le=MAX_DEVICES)]
 Index = Annotated[int, Field(strict=True, ge=0, le=MAX_DEVICES)]
@@ -131,6 +134,14 @@ class SplitPlan(BaseModel, extra="forbid", frozen=True):
 
 
 AnyPlan = Plan | SplitPlan
+
+
+def digest(plan: AnyPlan) -> str:
+    return hashlib.sha256(plan.text().encode()).hexdigest()
+
+
+def report_port(plan: AnyPlan) -> int:
+    return FIRST_REPORT_PORT + plan.parts()[0].port % INTERNAL_PORT_BLOCKS
 
 
 def make_plan(

@@ -1,15 +1,16 @@
 """The `vllm serve` commands of a plan, and the variables that each vendor's libraries read."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 from hwplugin import envs
 from hwplugin.hardware.catalogue import RECORDS
 from hwplugin.hardware.records import Backend, Vendor
-from hwplugin.launch.plan import PORTS_PER_REPLICA, Plan
+from hwplugin.launch.plan import PORTS_PER_REPLICA, AnyPlan, Plan, RolePlan
 from hwplugin.topology.serving.arguments import option_value
 from hwplugin.topology.serving.placement import Share
+from hwplugin.topology.serving.roles import Role
 
 VENDORS: Mapping[Backend, Vendor] = MappingProxyType(
     {backend: record.vendor for backend, record in RECORDS.items()}
@@ -22,6 +23,22 @@ class Process:
 
     plan: Plan
     share: Share
+
+    @property
+    def role(self) -> Role | None:
+        return self.plan.role if isinstance(self.plan, RolePlan) else None
+
+    @property
+    def name(self) -> str:
+        return f"{self.role or 'replica'} {self.share.replica}"
+
+    @property
+    def transfer_ports(self) -> range:
+        """One for each of its data-parallel engines. vLLM is told the first."""
+        if not isinstance(self.plan, RolePlan):
+            return range(0)
+        engines = self.plan.layout.dp
+        return self.plan.transfer_ports()[self.share.slot * engines :][:engines]
 
     @property
     def is_head(self) -> bool:
@@ -97,12 +114,23 @@ def shares_a_cpu(plan: Plan) -> bool:
     return RECORDS[plan.backend].is_cpu and len(plan.api_ports()) > 1
 
 
-def processes_by_node(plan: Plan) -> dict[int, list[Process]]:
-    """Only the nodes that have work, which are the first ones."""
+def processes_by_node(plan: AnyPlan) -> dict[int, list[Process]]:
+    """Only the nodes that have work, which are the first ones of each role."""
     found: dict[int, list[Process]] = {}
-    for share in plan.placement().shares():
-        found.setdefault(share.node, []).append(Process(plan, share))
+    for process in _processes(plan):
+        found.setdefault(process.share.node, []).append(process)
     return found
+
+
+def heads_of(plan: AnyPlan) -> list[Process]:
+    """One for each replica."""
+    return [process for process in _processes(plan) if process.is_head]
+
+
+def _processes(plan: AnyPlan) -> Iterator[Process]:
+    for part in plan.parts():
+        for share in part.placement().shares():
+            yield Process(part, replace(share, node=part.cluster_nodes()[share.node]))
 
 
 def device_ids(processes: list[Process]) -> list[int]:

@@ -1,58 +1,53 @@
-"""Runs a node's processes until one ends, the group breaks up, or a signal comes."""
+"""Runs a node's part of a plan until a signal comes, or a failure that nobody is to mend."""
 
 import contextlib
-import ctypes
-import shutil
+import math
 import signal
-import subprocess
-import sysconfig
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
-from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException
 
-from hwplugin import envs
-from hwplugin.errors import HwpluginError, InstallationError
-from hwplugin.launch.link import READY, STOP, Link
-from hwplugin.launch.network import listens_on
+from hwplugin.errors import BadInputError, CommunicationError, HwpluginError, InstallationError
+from hwplugin.launch.fleet.control import Control
+from hwplugin.launch.fleet.nodes import FirstNode, Member
+from hwplugin.launch.link import STOP, Link
 from hwplugin.launch.node import Node
-from hwplugin.launch.process_groups import signal_group
-from hwplugin.launch.processes import Process
-from hwplugin.topology.serving.arguments import option_value
+from hwplugin.launch.service.child import SWEEP_SECONDS as SWEEP_SECONDS
+from hwplugin.launch.service.client import ANSWER_SECONDS
+from hwplugin.launch.service.commands import find_vllm
+from hwplugin.launch.service.follower import FollowerShare
+from hwplugin.launch.service.head import HeadShare
+from hwplugin.launch.service.messages import NodeState, State
+from hwplugin.launch.service.options import Service
+from hwplugin.launch.service.shares import (
+    FAILED_EXIT_SECONDS,
+    Share,
+    Surroundings,
+)
+from hwplugin.launch.service.steps import Deadline, Report
 
 POLL_SECONDS = 0.2
-PROBE_SECONDS = 1
-# After a process has ended, its helpers get this long to remove their shared memory.
-SWEEP_SECONDS = 3
+PROBE_SECONDS = ANSWER_SECONDS
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_PR_SET_PDEATHSIG = 1
-
-Child = subprocess.Popen[bytes]
-Report = Callable[[str], None]
 
 
-def supervise(node: Node, report: Report, join_seconds: float, stop_seconds: float) -> None:
+def supervise(
+    node: Node,
+    report: Report,
+    join_seconds: float,
+    stop_seconds: float,
+    service: Service | None = None,
+) -> None:
     """Returns after a stop that was asked for, and raises after any other. Nothing is left."""
-    vllm = shutil.which("vllm") or shutil.which("vllm", path=sysconfig.get_path("scripts"))
-    if vllm is None:
+    vllm = find_vllm()
+    if vllm.path is None:
         raise InstallationError("There is no `vllm` command.", "Put it on the PATH.")
     node.refuse_busy_ports()
-    children: list[Child] = []
-    with (
-        node.ports_reserved(),
-        _caught_signals() as signals,
-        contextlib.closing(Link(node, join_seconds)) as link,
-    ):
-        try:
-            for process in node.processes:
-                children.append(_start(vllm, node, process))
-                report(f"replica {process.share.replica}: started {vllm}, pid {children[-1].pid}")
-            _watch(node, children, link, signals, report)
-            link.tell_followers(STOP)
-        finally:
-            link.close()  # first, so that the other nodes stop at the same time
-            _stop(children, signals, stop_seconds)
+    if not vllm.has_gate:
+        report(f"{vllm.path} cannot load hwplugin's middleware, so a stop may cut requests short")
+    around = Surroundings(node, service or Service(), vllm, stop_seconds, report)
+    with contextlib.ExitStack() as resources:
+        resources.enter_context(node.ports_reserved())
+        _Supervisor(around, resources, join_seconds).run()
 
 
 @contextlib.contextmanager
@@ -66,89 +61,138 @@ def _caught_signals() -> Iterator[list[int]]:
         yield caught
 
 
-def _start(vllm: str, node: Node, process: Process) -> Child:
-    try:
-        return subprocess.Popen(
-            [vllm, *process.command(node.head)[1:]],
-            env=envs.for_child(**node.settings(process)),
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-            # For a launcher that is killed outright.
-            preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+class _Supervisor:
+    def __init__(
+        self, around: Surroundings, resources: contextlib.ExitStack, join_seconds: float
+    ) -> None:
+        node = around.node
+        self._around = around
+        self._is_head = node.index == node.head_index
+        self._signals = resources.enter_context(_caught_signals())
+        self._control = Control(node.whole_plan, node.index)
+        resources.callback(self._control.close)
+        self._fleet: FirstNode | Member = (
+            Member(around, resources) if node.index else FirstNode(around, resources, join_seconds)
         )
-    except OSError as error:
-        raise InstallationError(f"Cannot run {vllm}: {error.strerror}.", "Reinstall it.") from None
+        kind = HeadShare if self._is_head else FollowerShare
+        self._shares: list[Share] = [kind(process, around) for process in node.processes]
+        self._link: Link | None = Link(node, join_seconds)
+        resources.callback(self._unlink)
+        self._was_whole = False  # whether all nodes of the group have ever been there
+        self._is_dismissed = False  # by a head that has been stopped
+        self._loss: CommunicationError | None = None
+        self._deadline = Deadline()
 
+    def run(self) -> None:
+        around = self._around
+        try:
+            while self._serve_while_whole():
+                around.report(f"{self._loss} Waiting for the group to be whole again")
+                self._stop_shares(Deadline(around.stop_seconds))
+                self._unlink()
+                self._link, self._loss = Link(around.node, math.inf), None
+            failure = None if self._is_asked_to_stop() else around.failure or self._loss
+            if self._signals:
+                around.report(f"stopping on {signal.Signals(self._signals[0]).name}")
+            elif self._is_dismissed:
+                around.report("the head has been stopped")
+        finally:
+            self._stop()
+        # A scheduler signals all nodes at once, and a follower's word may outrun our own signal.
+        if failure and not (self._signals and failure is self._loss):
+            raise failure
 
-def _watch(
-    node: Node, children: list[Child], link: Link, signals: list[int], report: Report
-) -> None:
-    starting = list(zip(node.processes, children, strict=True))
-    while not signals:
-        # Before the link is read: a head that stops says so before its processes take ours along.
-        statuses = [child.poll() for child in children]
-        link.poll()
-        if link.head_said(STOP):
-            report("the head has been stopped")
-            return
-        for process, status in zip(node.processes, statuses, strict=True):
-            if status is not None:
-                how = f"exited with status {status}" if status >= 0 else f"got signal {-status}"
-                raise HwpluginError(
-                    f"Replica {process.share.replica} on node {node.index} {how}.",
-                    "Its log is above. The node's other processes have been stopped.",
-                )
-        for process, child in list(starting):
-            url = process.is_head and _url_once_serving(node, process.api_port)
-            # Any server that took the port meanwhile would answer too.
-            if url and listens_on(child.pid, process.api_port):
-                report(f"replica {process.share.replica}: ready at {url}")
-            elif link.head_said(READY):
-                report(f"replica {process.share.replica}: ready, served by {node.head}")
-            else:
-                continue
-            starting.remove((process, child))
-            if not starting:
-                link.tell_followers(READY)
-        time.sleep(POLL_SECONDS)
-    report(f"stopping on {signal.Signals(signals[0]).name}")
+    def _is_asked_to_stop(self) -> bool:
+        return bool(self._signals) or self._is_dismissed
 
+    def _serve_while_whole(self) -> bool:
+        """Whether only a node is missing, which may come back."""
+        around = self._around
+        for share in self._shares:
+            share.begin()
+        self._tick_until(lambda: self._is_asked_to_stop() or around.failure or self._loss)
+        may_wait = around.service.restarts and self._was_whole
+        return may_wait and not (self._is_asked_to_stop() or around.failure)
 
-def _url_once_serving(node: Node, port: int) -> str | None:
-    everywhere = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
-    host = everywhere.get(node.api_host, node.api_host)
-    has_tls = option_value(node.plan.serve_arguments, "--ssl-certfile") is not None
-    try:
-        with contextlib.closing(HTTPConnection(host, port, timeout=PROBE_SECONDS)) as connection:
-            connection.connect()
-            if not has_tls:  # which may want a client's certificate; listening must do there
-                connection.request("GET", "/health")
-                if connection.getresponse().status != HTTPStatus.OK:
-                    return None
-    except (OSError, HTTPException):
-        return None
-    if node.api_host in everywhere:
-        host = node.head or host
-    return f"{'https' if has_tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    def _stop(self) -> None:
+        """The router goes first: what it has accepted still needs the replicas."""
+        deadline = Deadline(self._around.stop_seconds)
+        self._deadline = deadline
+        if isinstance(self._fleet, FirstNode) and (router := self._fleet.router):
+            router.stop(deadline)
+            self._tick_until(lambda: router.state is State.DOWN)
+        if self._signals and not self._is_head:
+            self._tick_until(lambda: self._head_has_drained() or deadline.has_passed())
+        self._stop_shares(deadline)
+        if self._link and self._signals:
+            self._link.tell_followers(STOP)
 
+    def _head_has_drained(self) -> bool:
+        shares = (share for peer in self._around.peers.values() for share in peer.shares)
+        return all(share.state in (State.STOPPING, State.DOWN) for share in shares)
 
-def _stop(children: list[Child], signals: list[int], seconds: float) -> None:
-    """vLLM stops its own workers in order. Whatever it leaves is in its process group."""
-    for child in children:
-        child.send_signal(signal.SIGINT if signal.SIGINT in signals else signal.SIGTERM)
+    def _stop_shares(self, deadline: Deadline) -> None:
+        self._deadline = deadline
+        number = signal.SIGINT if signal.SIGINT in self._signals else signal.SIGTERM
+        for share in self._shares:
+            share.stop(deadline, number)
+        self._tick_until(lambda: all(share.is_at_rest for share in self._shares))
 
-    def wait(is_done: Callable[[Child], bool], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        # A second Ctrl-C means now. Schedulers repeat SIGTERM without meaning that.
-        while time.monotonic() < deadline and signals.count(signal.SIGINT) < 2:
-            if all(map(is_done, children)):
-                return
+    def _tick_until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            # A second Ctrl-C means now. Schedulers repeat SIGTERM without meaning that.
+            if self._signals.count(signal.SIGINT) > 1:
+                self._deadline.shorten(0)
+            for work in (*(share.step for share in self._shares), self._talk, self._publish):
+                try:
+                    work()
+                except HwpluginError as error:
+                    self._around.failure = self._around.failure or error
             time.sleep(POLL_SECONDS)
 
-    wait(lambda child: child.poll() is not None, seconds)
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        for child in children:
-            signal_group(child.pid, number)
-        wait(
-            lambda child: child.poll() is not None and not signal_group(child.pid, 0), SWEEP_SECONDS
+    def _publish(self) -> None:
+        own = [share.status() for share in self._shares]
+        self._control.status = self._fleet.exchange(own, self._control.to_restart)
+
+    def _talk(self) -> None:
+        around = self._around
+        if (link := self._link) is None:
+            if self._loss:  # the ranks that are left can finish nothing
+                self._deadline.shorten(FAILED_EXIT_SECONDS)
+            return
+        own = NodeState(
+            shares=tuple(share.share_state() for share in self._shares),
+            restarts=around.service.restarts,
+            is_leaving=bool(self._signals) and not self._is_head,
         )
+        try:
+            link.share(own.model_dump_json().encode())
+            link.poll()
+        except CommunicationError as error:
+            self._loss = self._loss or error
+            self._unlink()  # so that the group's other nodes stop at the same time
+            return
+        self._is_dismissed = link.head_said(STOP)
+        around.peers = {
+            index: NodeState.model_validate_json(line) for index, line in link.states().items()
+        }
+        self._was_whole |= link.is_whole
+        for index, peer in around.peers.items():
+            self._heed(index, peer)
+
+    def _heed(self, index: int, peer: NodeState) -> None:
+        if peer.restarts != self._around.service.restarts:
+            raise BadInputError(
+                f"Only one of nodes {self._around.node.index} and {index} has --restart.",
+                "Give it to every node of a group, or to none.",
+            )
+        if peer.is_leaving and not self._loss:
+            self._loss = CommunicationError(
+                f"Node {index} has been stopped.", "Its replicas need it."
+            )
+
+    def _unlink(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link = None
+        self._around.peers = {}

@@ -12,6 +12,7 @@ from tests.environment import child_environment
 HWPLUGIN = Path(sys.executable).with_name("hwplugin")
 NODE_VARIABLES = ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 STAND_IN = Path(__file__).with_name("stand_in.py")
+SERVING_STAND_IN = STAND_IN.with_name("serving_stand_in.py")
 
 
 def plan_for(
@@ -31,11 +32,14 @@ def without_node_settings(environment):
 class StandIns:
     """`vllm` and `ray` commands that record how they were called."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, serves=False):
+        """One that `serves` answers requests, behind the launcher's real gate."""
         self.folder = folder
         for name in ("vllm", "ray"):
             (folder / name).write_text(f"#!{sys.executable} -IS\n{STAND_IN.read_text()}")
             (folder / name).chmod(0o755)
+        if serves:
+            (folder / "vllm").write_text(f"#!{sys.executable}\n{SERVING_STAND_IN.read_text()}")
 
     def environment(self, **settings):
         environment = without_node_settings(child_environment())

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from hwplugin.cli.launch import launch
 from hwplugin.errors import BadInputError
-from hwplugin.launch.plan import load_plan, save_plan
+from hwplugin.launch.plan import load_plan, make_split_plan, save_plan
 from hwplugin.launch.processes import processes_by_node
 from hwplugin.topology.files import MAX_FILE_MIB
 from tests.ut.launch.plans import HWPLUGIN, plan_for
@@ -27,6 +28,17 @@ def test_format_1_opens_and_means_what_it_did():
         "vllm serve deepseek-ai/DeepSeek-V3 --tensor-parallel-size 4 --pipeline-parallel-size 2 "
         "--decode-context-parallel-size 2 --enable-expert-parallel --nnodes 2 --node-rank 1 "
         "--master-addr HEAD --master-port 26001 --headless --max-model-len 4096"
+    )
+
+
+def test_launch_adds_only_draining_to_a_format_1_command(capsys):
+    launch(FORMAT_1, node_rank=0, head="127.0.0.1", dry_run=True)
+    [head] = processes_by_node(load_plan(FORMAT_1))[0]
+    settings, command = capsys.readouterr().out.split(" vllm ")
+    assert "CUDA_VISIBLE_DEVICES=0,2,1,3 " in settings
+    assert f"vllm {command}" == " ".join(head.command("127.0.0.1")) + (
+        " --middleware hwplugin.launch.service.gate.Middleware --shutdown-timeout 30"
+        " --disable-access-log-for-endpoints /health,/metrics,/get_load\n"
     )
 
 
@@ -151,5 +163,39 @@ def test_an_edited_layout_that_serves_no_model_is_refused(tmp_path, layout, caus
     content = json.loads(Path(__file__).with_name("format_1.json").read_text())
     content["layout"] |= layout
     (tmp_path / "plan.json").write_text(json.dumps(content))
+    with pytest.raises(BadInputError, match=cause):
+        load_plan(tmp_path / "plan.json")
+
+
+def split_plan(**changes):
+    roles = (plan_for(order=range(2), dp=2), plan_for(order=(2, 3), port=8001))
+    content = json.loads(make_split_plan(*roles, share_nodes=True).text())
+    content["roles"][1] |= changes
+    return content
+
+
+def test_only_a_plan_with_roles_has_format_2(tmp_path):
+    path = tmp_path / "plan.json"
+    path.write_text(json.dumps(split_plan(first_node=1), indent=2) + "\n")
+    plan = load_plan(path)
+    assert (plan.format_version, plan.text()) == (2, path.read_text())
+    names = {node: [one.name for one in own] for node, own in processes_by_node(plan).items()}
+    assert names == {0: ["prefill 0"], 1: ["decode 0", "decode 1"]}
+    assert json.loads(plan_for().text())["format_version"] == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"role": "prefill"}, "wrong roles"),
+        ({"device_order": [1, 2]}, "device 1 to both roles"),
+        ({"port": 8000}, "port 8000, twice"),
+        ({"transfer_port": 29101}, "port 29101, twice"),
+        ({"transfer_port": 65535}, "port 65536"),
+        ({"serve_arguments": ["--api-key", "k"]}, "secret"),
+    ],
+)
+def test_edited_roles_are_checked(tmp_path, changes, cause):
+    (tmp_path / "plan.json").write_text(json.dumps(split_plan(**changes)))
     with pytest.raises(BadInputError, match=cause):
         load_plan(tmp_path / "plan.json")

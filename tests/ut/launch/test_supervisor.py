@@ -1,79 +1,16 @@
 """`hwplugin launch` over stand-ins for vLLM, with every node on this machine's loopback."""
 
-import contextlib
 import os
 import signal
 import socket
-import subprocess
 
-import psutil
 import pytest
 
 from hwplugin.errors import HwpluginError
 from hwplugin.launch.node import prepare_node
-from hwplugin.launch.plan import save_plan
 from tests.e2e.hosts import wait_until
-from tests.ut.launch.plans import HWPLUGIN, StandIns, plan_for
-
-HEAD = "127.0.0.1"
-SECONDS = 30
-
-
-class Launcher:
-    def __init__(self, folder, plan, node, flags, role):
-        self.stand_ins, self.log = StandIns(folder), folder / "log"
-        save_plan(plan, folder / "plan.json")
-        command = [HWPLUGIN, "launch", folder / "plan.json", "--node-rank", node, "--head", HEAD]
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                list(map(str, [*command, *flags])),
-                env=self.stand_ins.environment(STAND_IN=role),
-                stdout=log,
-                stderr=log,
-            )
-
-    def says(self, text, seconds=SECONDS):
-        return wait_until(lambda: text in self.log.read_text(), seconds)
-
-    def survivors(self):
-        found = []
-        for pid in (pid for call in self.stand_ins.calls() for pid in call["pids"]):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                found += [pid] * (psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-        return found
-
-    def assert_ends(self, status, text):
-        assert self.process.wait(SECONDS) == status, self.log.read_text()
-        assert text in self.log.read_text()
-        assert "Traceback" not in self.log.read_text()
-        assert self.survivors() == []
-
-
-@pytest.fixture
-def launch(tmp_path_factory):
-    launchers = []
-
-    def launch(plan, node=0, *flags, role="with a worker", folder=None):
-        folder = folder or tmp_path_factory.mktemp("node")
-        launchers.append(Launcher(folder, plan, node, flags, role))
-        return launchers[-1]
-
-    yield launch
-    for launcher in launchers:
-        launcher.process.kill()
-        launcher.process.wait()
-        for pid in launcher.survivors():
-            os.kill(pid, signal.SIGKILL)
-
-
-@pytest.fixture
-def pair(unused_port):
-    return plan_for("--host", HEAD, order=range(2), port=unused_port)
-
-
-@pytest.fixture
-def across(unused_port):
-    return plan_for("--host", HEAD, nodes=2, span=2, tp=2, port=unused_port)
+from tests.ut.launch.launchers import HEAD, SECONDS
+from tests.ut.launch.plans import plan_for
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["INT", "TERM"])
@@ -205,3 +142,10 @@ def test_an_idle_node_has_nothing_to_do(launch):
 def test_a_wrong_index_or_head_is_explained(node, head, cause):
     with pytest.raises(HwpluginError, match=cause):
         prepare_node(plan_for(nodes=4, span=2, tp=2), node, head)
+
+
+def test_a_vllm_without_hwplugin_gets_no_middleware(launch, pair):
+    node = launch(pair, VLLM_API_KEY="n\u00f6t\nfor a header\u2026")
+    assert node.says("replica 1: ready")
+    assert "cannot load hwplugin's middleware" in node.log.read_text()
+    assert "--middleware" not in node.stand_ins.calls()[1]["arguments"]

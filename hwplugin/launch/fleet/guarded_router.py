@@ -1,0 +1,79 @@
+"""vllm-router, held to VLLM_API_KEY on every route. Its arguments are vllm-router's own.
+
+Its command has no key. The library can ask a URL whether a key is good, so this gives it one.
+"""
+
+import hmac
+import importlib.util
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from hwplugin import envs
+from hwplugin.errors import BadInputError, InstallationError
+from hwplugin.launch import network
+from hwplugin.launch.service.child import signal_when_orphaned
+from hwplugin.launch.service.client import fits_a_header
+
+EXPOSING_FLAG = "--expose-router-without-key"
+
+
+def refuse_without_router() -> None:
+    if importlib.util.find_spec("vllm_router") is None:
+        raise InstallationError(
+            "The router is not installed.", "Install it with `pip install 'hwplugin[router]'`."
+        )
+
+
+def refuse_open_router(host: str, is_exposed_without_key: bool) -> None:
+    if not fits_a_header(envs.VLLM_API_KEY.get()):
+        raise BadInputError("The router cannot read this VLLM_API_KEY.", "Use printable ASCII.")
+    if not (network.is_loopback(host) or envs.VLLM_API_KEY.get() or is_exposed_without_key):
+        raise BadInputError(
+            f"Without a key, anyone who reaches the router on {host} could use the model, and "
+            "send other people's requests to a server of their own.",
+            f"Set VLLM_API_KEY, stay on {network.LOOPBACK}, or give {EXPOSING_FLAG}.",
+        )
+
+
+def run_router(arguments: Sequence[str], is_exposed_without_key: bool) -> None:
+    refuse_without_router()
+    from vllm_router.launch_router import launch_router, parse_router_args
+
+    options = parse_router_args(list(arguments))
+    refuse_open_router(options.host, is_exposed_without_key)
+    key = envs.VLLM_API_KEY.get()
+    if key and options.mini_lb:
+        raise BadInputError("--mini-lb cannot check a key.", "Leave it out.")
+    # Between prefill and decode it sends this in place of the client's key.
+    envs.OPENAI_API_KEY.set(key)
+    if key:
+        options.api_key_validation_urls = [_start_key_checker()]
+    if options.log_level == "warning":  # its Rust half takes that for INFO, a line a request
+        options.log_level = "warn"
+    launch_router(options)
+
+
+class _KeyCheck(BaseHTTPRequestHandler):
+    def do_GET(self) -> None:
+        given = self.headers.get("Authorization", "").encode("latin-1")
+        is_right = hmac.compare_digest(given, f"Bearer {envs.VLLM_API_KEY.get()}".encode())
+        self.send_response_only(HTTPStatus.OK if is_right else HTTPStatus.UNAUTHORIZED)
+        self.end_headers()
+
+
+def _start_key_checker() -> str:
+    """In a process of its own, because the router never lets go of the interpreter's lock."""
+    with ThreadingHTTPServer((network.LOOPBACK, 0), _KeyCheck) as server:
+        if os.fork() == 0:
+            signal_when_orphaned(signal.SIGKILL)()
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            server.serve_forever()
+        return network.url_of(network.LOOPBACK, server.server_port)
+
+
+if __name__ == "__main__":
+    run_router(sys.argv[1:], is_exposed_without_key=True)  # the launcher has judged the host

@@ -1,0 +1,1 @@
+"""What keeps one replica serving: its processes, its restarts and its draining."""

@@ -166,6 +166,8 @@ RECORD = BackendRecord(
         ),
         needs_ascending_ids=True,
         resource="NPU",
+        pod_resource="huawei.com/Ascend910",
+        host_files=("/etc/hccn.conf",),
     ),
     memory=MemoryUse(
         default_utilization=PROFILED_UTILIZATION,

@@ -53,6 +53,7 @@ RECORD = BackendRecord(
         interface_variables=(*Vendor.interface_variables, envs.NCCL_SOCKET_IFNAME.name),
         # A plan's ids are nvidia-smi's, and CUDA would count the fastest card first.
         defaults=((envs.CUDA_DEVICE_ORDER.name, "PCI_BUS_ID"),),
+        pod_resource="nvidia.com/gpu",
     ),
     memory=MemoryUse(
         default_utilization=1,

@@ -107,6 +107,8 @@ class Vendor:
     defaults: tuple[tuple[str, str], ...] = ()
     needs_ascending_ids: bool = False
     resource: str = "GPU"  # to Ray, and in lower case to Slurm
+    pod_resource: str | None = None  # to Kubernetes, as the vendor's device plugin has it
+    host_files: tuple[str, ...] = ()  # that a pod needs and the container runtime does not mount
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,9 @@
 
 import contextlib
 import sys
+from enum import Enum
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
-from unittest import mock
 
 from tests.stub_driver.rules.checks import require
 
@@ -16,13 +16,19 @@ def agent_class(ledger, registered):
         def __init__(self, name, config):
             self.name = name
 
+        def create_backend(self, name, options):
+            pass
+
         def get_reg_descs(self, ranges, memory_type):
             return [(start, size, memory_type) for start, size, _device, _label in ranges]
 
         def register_memory(self, descriptors, backends):
             for start, size, memory_type in descriptors:
-                require(memory_type == ON_THE_CARD, f"the cache is registered as {memory_type}")
-                require(ledger.memory.holds(start, size), "NIXL cannot pin unmapped memory")
+                is_on_the_card = ledger.memory.holds(start, size)
+                if memory_type == ON_THE_CARD:
+                    require(is_on_the_card, "NIXL cannot pin unmapped memory")
+                else:
+                    require(not is_on_the_card, f"the cache is registered as {memory_type}")
                 registered.append(range(start, start + size))
 
         def deregister_memory(self, descriptors):
@@ -62,14 +68,18 @@ def nixl_library(ledger):
         "nixl._api",
         nixl_agent=agent_class(ledger, registered),
         nixl_agent_config=SimpleNamespace,
-        nixl_thread_sync_t=mock.sentinel,
+        nixl_thread_sync_t=Enum("nixl_thread_sync_t", ["NIXL_THREAD_SYNC_RW"]),
     )
     bindings = module(
         "nixl._bindings",
+        nixlAgent=lambda name, config: None,
+        nixlAgentConfig=SimpleNamespace,
         nixlRemoteDisconnectError=ConnectionError,
         nixlXferTelemetry=SimpleNamespace,
     )
-    modules = {made.__name__: made for made in (module("nixl"), api, bindings)}
+    package = module("nixl", _api=api, _bindings=bindings)
+    modules = {made.__name__: made for made in (package, api, bindings)}
+    modules["nixl_ep"] = None  # the real one comes with nixl, and needs more of the driver
     sys.modules.update(modules)
     try:
         yield registered

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.environment import HAS_NVIDIA_GPU
-from tests.stub_driver.boots import SMALL, Boot, BootError, shortcomings
+from tests.stub_driver.boots import NIXL, SMALL, Boot, BootError, shortcomings
 from tests.stub_driver.machines import CARDS
 from tests.stub_driver.rules.direct_dcp import PACKED_HEADS
 
@@ -183,6 +183,17 @@ def test_a_decode_layer_with_an_indexer_makes_few_launches(report_of, capsys, bo
     for launches in small:
         assert {"index_scores_kernel", merge} <= {launch.split()[1] for launch in launches}
         assert len(launches) <= MOST_LAUNCHES, launches
+
+
+def test_a_card_whose_peer_is_another_vendors_registers_buffers_in_ram(report_of):
+    """It has no peer here, so no block is copied."""
+    connector = NIXL | {"kv_connector_extra_config": {"hwplugin_block_format": 1}}
+    flags = SMALL | {"kv_transfer_config": connector, "num_gpu_blocks_override": 300}
+    boot = Boot(V3, 89, peer=False, flags=flags)
+    report = report_of(boot)
+    assert shortcomings(boot, report) == []
+    assert "use_host_buffer: True" in report["log"]
+    assert report["nixl_bytes"] == len(report["layers"]) * 300 * 128 * 576 * 2
 
 
 def test_a_nixl_user_is_told_which_peers_will_pair(report_of):

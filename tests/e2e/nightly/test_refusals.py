@@ -142,7 +142,7 @@ LINES = {
     "offload": Line(support.WEIGHT_OFFLOAD, "--cpu-offload-gb 1"),
     "offload groups": Line(support.WEIGHT_OFFLOAD, "--offload-group-size 4"),
     "nixl": Line(support.BLOCK_TRANSFER, NIXL),
-    "nixl, linear layers": Line(support.OTHER_BLOCK_TRANSFER, NIXL, config=QWEN3_5),
+    "nixl, linear layers": Line(support.OTHER_BLOCK_TRANSFER, NIXL, config=configs.HYBRID),
     "nixl, offload": Line(support.KV_TRANSFER, f"{NIXL} --kv-offloading-size 1"),
     "nixl among others": Line(support.KV_TRANSFER, f"--kv-transfer-config '{SEVERAL_CONNECTORS}'"),
     "cache offload": Line(support.KV_TRANSFER, "--kv-offloading-size 1"),

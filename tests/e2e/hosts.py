@@ -17,7 +17,9 @@ from hwplugin.harness.server import VLLM_COMMAND
 
 INTERFACE = "link0"
 CLONE_NEWNET = 0x40000000
-_HOLD = "mount -t tmpfs shm /dev/shm && ip link set lo up && echo ready && exec cat"
+# UCX lists the interfaces in /sys, which shows those of the namespace that mounted it.
+_HOLD = """mount -t tmpfs shm /dev/shm && mount -t sysfs sys /sys && ip link set lo up &&
+echo ready && exec cat"""
 
 
 class Host:

@@ -439,9 +439,7 @@ OPENAI_API_KEY = _text(
     "VLLM_API_KEY there.",
     sensitive=True,
 )
-NO_PROXY = _text(
-    "NO_PROXY", "Hosts to reach without a proxy. hwplugin launch sets it to * for the router."
-)
+NO_PROXY = _text("NO_PROXY", "Hosts to reach without a proxy. hwplugin names all, for its router.")
 VLLM_USE_RUST_FRONTEND = EnvVariable(
     "VLLM_USE_RUST_FRONTEND",
     Boolean(),

@@ -6,9 +6,9 @@ import typer
 
 from hwplugin.cli.output import report
 from hwplugin.cli.service_options import ExposeRouter, PlanFile, RouterPort, StopTimeout
-from hwplugin.errors import BadInputError
+from hwplugin.errors import BadInputError, CommunicationError
 from hwplugin.launch import network
-from hwplugin.launch.node import prepare_node
+from hwplugin.launch.node import link_port, prepare_node
 from hwplugin.launch.plan import MAX_PORT, load_plan
 from hwplugin.launch.scripts import quoted
 from hwplugin.launch.service.commands import find_vllm
@@ -61,8 +61,8 @@ def launch(
         typer.Option(help="By default the replicas' with VLLM_API_KEY set, and else loopback."),
     ] = None,
     router_policy: Annotated[
-        Policy, typer.Option(help="How the router chooses a replica.")
-    ] = Policy.POWER_OF_TWO,
+        Policy | None, typer.Option(help="By default power_of_two, or with roles round_robin.")
+    ] = None,
     router_metrics_port: Annotated[
         int | None,
         typer.Option(min=1, max=MAX_PORT, help="Offer its metrics, which need no key, here."),
@@ -76,11 +76,11 @@ def launch(
         router = RouterOptions(
             router_port, router_host, router_policy, router_metrics_port, expose_router_without_key
         )
-    elif router_host or router_metrics_port or expose_router_without_key:
+    elif router_host or router_policy or router_metrics_port or expose_router_without_key:
         raise BadInputError("There is no router for those options.", "Give --router-port too.")
     if restart and not dry_run:
-        for name in filter(None, (head, first_node)):
-            network.await_name(name, join_timeout, report)
+        head = head and _awaited(head, link_port(saved, node_rank), join_timeout)
+        first_node = first_node and _awaited(first_node, None, join_timeout)
     node = prepare_node(saved, node_rank, head, first_node, has_router=router is not None)
     if node is None:
         report(f"the plan leaves node {node_rank} idle")
@@ -92,3 +92,12 @@ def launch(
     else:
         service = Service(restart, stall_timeout, router)
         supervise(node, report, join_timeout, stop_timeout, service)
+
+
+def _awaited(name: str, port: int | None, seconds: int) -> str:
+    if address := network.await_address(name, port, seconds, report):
+        return address
+    raise CommunicationError(
+        f"No word from {name!r}{f' on port {port}' if port else ''} after {seconds} s.",
+        "Check the name, and that `hwplugin launch` runs there. --join-timeout allows more time.",
+    )

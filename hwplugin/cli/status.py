@@ -27,7 +27,7 @@ def status(plan: PlanFile, as_json: JsonFlag = False) -> None:
 def _print(found: Status) -> None:
     if router := found.router:
         print(f"The router at {router.url} is {router.state}, after {router.restarts} restart(s).")
-        print(f"Its metrics are at {router.metrics_url}/metrics.\n")
+        print(f"Its metrics are at {router.metrics_url}/metrics.\n" if router.metrics_url else "")
     print_columns([HEADERS, *map(_row, found.replicas)])
     if not found.is_whole:
         print(f"\nNode {found.node} knows only these. With --first-node, node 0 knows them all.")

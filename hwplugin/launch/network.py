@@ -6,6 +6,7 @@ import itertools
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 import psutil
 
@@ -17,7 +18,7 @@ KEEPALIVE_PROBES = 4
 LOOPBACK = "127.0.0.1"
 ANY_IPV4 = "0.0.0.0"
 EVERY_INTERFACE = ("", ANY_IPV4, "::")
-RESOLVE_AGAIN_SECONDS = 1
+TRY_AGAIN_SECONDS = 1
 MOST_SOCKET_NAME_BYTES = 107
 
 
@@ -39,21 +40,28 @@ def resolve(name: str) -> str:
     return address
 
 
-def await_name(name: str, seconds: float, report: Callable[[str], None]) -> None:
-    """A scheduler may publish a head's name only once that head has started."""
+def await_address(
+    name: str, port: int | None, seconds: float, report: Callable[[str], None]
+) -> str | None:
+    """The name's address, once it has one and answers on `port`. None after `seconds`.
+
+    A scheduler may publish a head's name late, and for a while with its last address.
+    """
     deadline = time.monotonic() + seconds
     for attempt in itertools.count():
-        try:
-            socket.getaddrinfo(name, None)
-        except ValueError:  # no name at all, as `resolve` will say
-            return
-        except OSError:
-            if not attempt:
-                report(f"waiting for the name {name!r} to resolve")
-            if time.monotonic() < deadline:
-                time.sleep(RESOLVE_AGAIN_SECONDS)
-                continue
-        return
+        with contextlib.suppress(OSError):
+            with contextlib.suppress(ValueError):  # no name at all, as `resolve` will say
+                socket.getaddrinfo(name, None)
+            address = resolve(name)
+            if port is not None:
+                socket.create_connection((address, port), TRY_AGAIN_SECONDS).close()
+            return address
+        if not attempt:
+            report(f"waiting for {name!r}")
+        if time.monotonic() > deadline:
+            break
+        time.sleep(TRY_AGAIN_SECONDS)
+    return None
 
 
 def reachable(host: str, own_address: str = "") -> str:
@@ -124,14 +132,21 @@ def reserved(host: str, port: int) -> Iterator[None]:
     An abstract socket's name has the same scope as a port, and ends with this process.
     """
     address = "" if host in EVERY_INTERFACE else host
+    prefix = f"hwplugin {port} "
+    refusal = CommunicationError(
+        f"Another `hwplugin launch` on this node has port {port}.",
+        "Stop it, or make the plan with another --port.",
+    )
     with socket.socket(socket.AF_UNIX) as reservation:
         try:
-            reservation.bind(f"\0hwplugin {port} {address}".encode()[:MOST_SOCKET_NAME_BYTES])
+            reservation.bind(f"\0{prefix}{address}".encode()[:MOST_SOCKET_NAME_BYTES])
         except OSError:
-            raise CommunicationError(
-                f"Another `hwplugin launch` on this node has port {port}.",
-                "Stop it, or make the plan with another --port.",
-            ) from None
+            raise refusal from None
+        # A port on every interface is also that port on each.
+        rows = Path("/proc/self/net/unix").read_text(errors="replace").splitlines()
+        addresses = {row.partition(f" @{prefix}")[2] for row in rows if f" @{prefix}" in row}
+        if "" in addresses and len(addresses) > 1:
+            raise refusal
         yield
 
 

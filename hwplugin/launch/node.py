@@ -135,6 +135,12 @@ def prepare_node(
     )
 
 
+def link_port(plan: AnyPlan, index: int | None) -> int | None:
+    """The port of its head that this node connects to. None unless it is a follower."""
+    processes = processes_by_node(plan).get(index or 0, [])
+    return next((one.plan.internal_port for one in processes if not one.is_head), None)
+
+
 def _api_host(plan: Plan) -> str:
     return option_value(plan.serve_arguments, "--host") or ""
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, StrictBool
 from hwplugin.errors import BadInputError
 from hwplugin.hardware.records import Backend
 from hwplugin.topology.files import read_json, validated
-from hwplugin.topology.serving.arguments import refuse_planned_options, refuse_secrets
+from hwplugin.topology.serving.arguments import option_value, refuse_planned_options, refuse_secrets
 from hwplugin.topology.serving.layout import MAX_DEVICES, Layout
 from hwplugin.topology.serving.placement import Placement
 from hwplugin.topology.serving.roles import Role
@@ -37,6 +37,7 @@ TRANSFER_PORT_BLOCKS = 200
 TRANSFER_PORT_BLOCK = 16
 # And for the one on which the first node hears from the other groups.
 FIRST_REPORT_PORT = 17000
+_SERVED_NAME = "--served-model-name"
 
 Count = Annotated[int, Field(strict=True, ge=1, le=MAX_DEVICES)]
 Index = Annotated[int, Field(strict=True, ge=0, le=MAX_DEVICES)]
@@ -255,6 +256,12 @@ def _check_roles(plan: SplitPlan, source: object) -> None:
         raise BadInputError(f"{source} has the wrong roles.", "List prefill, and then decode.")
     if min(prefill.first_node, decode.first_node) != 0:
         raise BadInputError(f"{source} gives node 0 no role.", "Set one role's first_node to 0.")
+    names = {(one.model, option_value(one.serve_arguments, _SERVED_NAME)) for one in plan.roles}
+    if len(names) > 1:
+        raise BadInputError(
+            f"{source} names the model differently in its roles, and a request passes both.",
+            f"Give both the same model and the same {_SERVED_NAME}.",
+        )
     for part in plan.roles:
         _check(part, source)
         _refuse_clashing_ports(part.ports(), source)

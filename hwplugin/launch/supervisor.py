@@ -80,6 +80,7 @@ class _Supervisor:
         resources.callback(self._unlink)
         self._was_whole = False  # whether all nodes of the group have ever been there
         self._is_dismissed = False  # by a head that has been stopped
+        self._is_leaving = False  # a follower that waits for its head to drain
         self._loss: CommunicationError | None = None
         self._deadline = Deadline()
 
@@ -121,7 +122,8 @@ class _Supervisor:
         if isinstance(self._fleet, FirstNode) and (router := self._fleet.router):
             router.stop(deadline)
             self._tick_until(lambda: router.state is State.DOWN)
-        if self._signals and not self._is_head:
+        if not self._is_head:
+            self._is_leaving = True
             self._tick_until(lambda: self._head_has_drained() or deadline.has_passed())
         self._stop_shares(deadline)
         if self._link and self._signals:
@@ -163,7 +165,7 @@ class _Supervisor:
         own = NodeState(
             shares=tuple(share.share_state() for share in self._shares),
             restarts=around.service.restarts,
-            is_leaving=bool(self._signals) and not self._is_head,
+            is_leaving=self._is_leaving,
         )
         try:
             link.share(own.model_dump_json().encode())
@@ -187,9 +189,9 @@ class _Supervisor:
                 "Give it to every node of a group, or to none.",
             )
         if peer.is_leaving and not self._loss:
-            self._loss = CommunicationError(
-                f"Node {index} has been stopped.", "Its replicas need it."
-            )
+            failures = (share.failure for share in peer.shares if share.failure)
+            cause = next(failures, f"Node {index} has been stopped.")
+            self._loss = CommunicationError(cause, "The group cannot serve without that node.")
 
     def _unlink(self) -> None:
         if self._link:

@@ -10,7 +10,7 @@ from hwplugin.hardware.catalogue import RECORDS
 from hwplugin.launch.export import pods
 from hwplugin.launch.export.options import ExportOptions
 from hwplugin.launch.export.pods import Manifest, Site
-from hwplugin.launch.plan import DEFAULT_PORT, AnyPlan, Plan, digest
+from hwplugin.launch.plan import DEFAULT_PORT, AnyPlan, Plan
 
 MOST_CONFIG_MAP_BYTES = 1 << 20
 RBAC = "rbac.authorization.k8s.io"
@@ -65,14 +65,14 @@ def _replicas(part: Plan, port: int, options: ExportOptions, site: Site) -> Iter
     plan = pods.one_replica(part, port)
     if len(plan.text()) > MOST_CONFIG_MAP_BYTES:
         raise BadInputError("A ConfigMap holds at most 1 MiB.", "Move long flags into files.")
-    yield _object("v1", "ConfigMap", name, labels, data={pods.PLAN_FILE: plan.text()})
+    map_name = pods.config_map_name(part, port, options)
+    yield _object("v1", "ConfigMap", map_name, labels, data={pods.PLAN_FILE: plan.text()})
     head = pods.replica_pod(part, port, options, site, is_head=True)
-    # So that applying a changed plan replaces the pods.
-    head["metadata"] = {"labels": labels, "annotations": {"hwplugin/plan": digest(plan)}}
     if part.nodes_per_replica == 1:
         # A cluster seldom has spare devices for a pod more.
         in_turn = {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
-        yield _deployment(name, labels, part.replicas, head, strategy=in_turn)
+        pace = {"strategy": in_turn, "progressDeadlineSeconds": pods.START_SECONDS}
+        yield _deployment(name, labels, part.replicas, head, **pace)
     else:
         group = {
             "size": part.nodes_per_replica,

@@ -7,9 +7,8 @@ from hwplugin.errors import BadInputError
 from hwplugin.hardware.catalogue import RECORDS
 from hwplugin.launch import network
 from hwplugin.launch.export.options import CLEAN_UP_SECONDS, ExportOptions
-from hwplugin.launch.fleet.router import TUNING
-from hwplugin.launch.plan import AnyPlan, Plan, RolePlan, SplitPlan, make_plan
-from hwplugin.launch.service.options import Policy
+from hwplugin.launch.fleet.router import TUNING, usual_policy
+from hwplugin.launch.plan import AnyPlan, Plan, RolePlan, SplitPlan, digest, make_plan
 from hwplugin.topology.serving.arguments import option_value
 
 Manifest = dict[str, object]
@@ -25,6 +24,7 @@ LEAVING_SECONDS = 5
 INSTANCE_LABEL = "app.kubernetes.io/instance"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 PLAIN_COMPONENT = "server"
+DIGEST_LETTERS = 10
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,11 @@ def one_replica(part: Plan, port: int) -> Plan:
     return make_plan(part.model, part.device, part.backend, placement, part.serve_arguments, port)
 
 
+def config_map_name(part: Plan, port: int, options: ExportOptions) -> str:
+    """A changed plan gets another, so that it replaces the pods and never reaches the old ones."""
+    return f"{options.name}-{component(part)}-{digest(one_replica(part, port))[:DIGEST_LETTERS]}"
+
+
 def replica_pod(
     part: Plan, port: int, options: ExportOptions, site: Site, is_head: bool
 ) -> Manifest:
@@ -86,7 +91,7 @@ def replica_pod(
     if vendor.pod_resource:
         limits[site.device_resource or vendor.pod_resource] = part.placement().share_size
     volumes: dict[str, Manifest] = {
-        PLAN_FOLDER: {"configMap": {"name": f"{options.name}-{component(part)}"}},
+        PLAN_FOLDER: {"configMap": {"name": config_map_name(part, port, options)}},
         "/dev/shm": {"emptyDir": {"medium": "Memory"}},
         **{path: {"hostPath": {"path": path, "type": "File"}} for path in vendor.host_files},
     }
@@ -118,7 +123,12 @@ def router_pod(plan: AnyPlan, port: int, options: ExportOptions, site: Site) -> 
     replica_port = plan.parts()[0].port
     flags = ["--host", network.ANY_IPV4, "--port", str(port)]
     flags += ["--prometheus-host", network.ANY_IPV4, "--prometheus-port", str(ROUTER_METRICS_PORT)]
-    flags += ["--policy", Policy.POWER_OF_TWO.value, *TUNING, "--service-discovery"]
+    flags += [
+        "--policy",
+        usual_policy(isinstance(plan, SplitPlan)).value,
+        *TUNING,
+        "--service-discovery",
+    ]
     flags += ["--service-discovery-namespace", "$(POD_NAMESPACE)"]
     flags += ["--service-discovery-port", str(replica_port)]
     if isinstance(plan, SplitPlan):

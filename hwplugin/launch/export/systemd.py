@@ -50,6 +50,10 @@ def unit(plan: AnyPlan, plan_file: Path, options: ExportOptions) -> str:
     if program is None:
         raise InstallationError("There is no `hwplugin` command.", "Put it on the PATH.")
     words = ["launch", str(plan_file.absolute()), *options.launch_flags()]
+    if any(options.router_port in part.ports() for part in plan.parts()):
+        raise BadInputError(
+            f"The plan uses port {options.router_port}.", "Give the router another."
+        )
     if options.router_port:
         words += ["--router-port", str(options.router_port), *options.exposing_flags()]
     command = [_quoted(program), *(_quoted(word).replace("$", "$$") for word in words)]

@@ -35,7 +35,8 @@ class Member:
             orders = reporter.orders()
             if reporter.is_heard != self._was_heard:
                 self._was_heard = reporter.is_heard
-                around.report(f"the first node {'answers' if self._was_heard else 'has gone'}")
+                news = "answers" if self._was_heard else "has gone, or has another plan or key"
+                around.report(f"the first node {news}")
         around.orders = orders.model_copy(update={"to_restart": orders.to_restart | to_restart})
         is_whole = len(own) == around.node.replica_count
         return Status(node=around.node.index, is_whole=is_whole, replicas=tuple(own))
@@ -57,7 +58,7 @@ class FirstNode:
         if options := around.service.router:
             refuse_unfit_router(node, options)
             resources.enter_context(network.reserved(router_host(node, options), options.port))
-            self.router = Router(around, options)
+            self.router = Router(around, options, join_seconds)
         if node.first_node:
             self._inbox = resources.enter_context(contextlib.closing(Inbox(node)))
         if node.processes[0].role:
@@ -95,11 +96,12 @@ class FirstNode:
     def _fault(self, replicas: Sequence[ReplicaStatus]) -> HwpluginError | None:
         """Only at the start. Later, those that still work go on serving."""
         if self._pairs and not self._has_paired:
-            self._has_paired = all(one.state is State.READY for one in replicas)
+            is_serving = bool(self.router and self.router.has_served)
+            self._has_paired = is_serving or all(one.state is State.READY for one in replicas)
             for cause in self._pairs.failures():
                 return HwpluginError(cause, "The decode replica's log has more.")
         missing = sorted({one.node for one in replicas if one.url is None})
-        if missing and self._joined_by.has_passed():
+        if missing and self._joined_by.has_passed() and not self._around.service.restarts:
             node = self._around.node
             return CommunicationError(
                 f"No word from node(s) {', '.join(map(str, missing))} on port "

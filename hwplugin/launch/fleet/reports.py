@@ -76,17 +76,20 @@ class Reporter:
         self.is_heard = False
         self.address = (node.first_node, report_port(node.whole_plan))
         self._proof = _proof(node.whole_plan)
-        self._reply = _Reply(orders=Orders())
+        self._orders = Orders()
+        self._is_refused = False
+        self._was_accepted = False
         self._closed = threading.Event()
         threading.Thread(target=self._keep_reporting, daemon=True).start()
 
     def orders(self) -> Orders:
-        if (orders := self._reply.orders) is None:
+        """A first node that comes back with another plan or key stops no replica that serves."""
+        if self._is_refused and not self._was_accepted:
             raise BadInputError(
                 f"The first node, {self.address[0]}, has another plan or another VLLM_API_KEY.",
                 "Give every head the same of both.",
             )
-        return orders if self.is_heard else Orders()
+        return self._orders
 
     def close(self) -> None:
         self._closed.set()
@@ -96,7 +99,10 @@ class Reporter:
             report = _Report(proof=self._proof, replicas=self.replicas)
             try:
                 with socket.create_connection(self.address, CALL_SECONDS) as connection:
-                    self._reply = _Reply.model_validate_json(call(connection, report))
-                self.is_heard = True
+                    orders = _Reply.model_validate_json(call(connection, report)).orders
+                self._is_refused = orders is None
             except (OSError, ValueError):
-                self.is_heard = False
+                orders = None
+            self.is_heard = orders is not None
+            self._was_accepted |= self.is_heard
+            self._orders = orders or Orders()

@@ -35,13 +35,14 @@ def ask(
 ) -> Answer:
     """GET without a body, POST with one. It never goes through a proxy."""
     parts = urlsplit(url)
+    target = url.removeprefix(f"{parts.scheme}://{parts.netloc}")
     sent = {"Content-Type": "application/json"}
     if (key := envs.VLLM_API_KEY.get()) and fits_a_header(key):
         sent["Authorization"] = f"Bearer {key}"
     method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
     try:
         with contextlib.closing(_connection(parts.scheme, parts.netloc, seconds)) as connection:
-            connection.request(method, parts.path, content, sent | dict(headers or {}))
+            connection.request(method, target, content, sent | dict(headers or {}))
             response = connection.getresponse()
             return Answer(response.status, response.read().decode(errors="replace"))
     except (OSError, HTTPException) as error:

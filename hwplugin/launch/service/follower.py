@@ -28,7 +28,8 @@ class FollowerShare(Share):
         return any(head.starts == self.starts and head.state in states for head in self._peers())
 
     def _run(self) -> Steps:
-        child = self._start()
+        if (child := self._start()) is None:
+            return
         while not (self._stop_by or self._is_dismissed()):
             if child.has_ended():
                 yield  # a head that stops says so before its processes take ours along
@@ -37,6 +38,7 @@ class FollowerShare(Share):
                 break
             if self.state is State.STARTING and self._head_is(State.READY):
                 self.state = State.READY
+                self._around.has_served = True
                 self._say(f"ready, served by {self._around.node.head}")
             yield
         self.state = State.STOPPING

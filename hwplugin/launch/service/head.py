@@ -67,7 +67,9 @@ class HeadShare(Share):
         self._run_name = secrets.token_hex(8)
         self._ready_at = None
         gate = Gate(Position.HIDDEN if process.role else Position.OPEN)
-        child = self._start(**{envs.GATE_FILE.name: gate.path})
+        if (child := self._start(**{envs.GATE_FILE.name: gate.path})) is None:
+            gate.close()
+            return
         stall_seconds = around.service.stall_seconds if around.service.restarts else None
         watch = Watch(around.node.local_url(process), process.api_port, child.pid, stall_seconds)
         self._watch = watch
@@ -79,8 +81,6 @@ class HeadShare(Share):
         if self._failure:
             gate.move_to(Position.CLOSED)
             deadline = Deadline(min(FAILED_EXIT_SECONDS, around.stop_seconds))
-            if around.service.restarts:
-                self._say(f"failed. {self._failure}")
         elif watch.is_serving:
             yield from self._drain(child, gate, deadline)
         self.state = State.STOPPING

@@ -1,8 +1,9 @@
 """What launchers tell each other, and `hwplugin status`."""
 
 from enum import StrEnum
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from hwplugin.topology.serving.roles import Role
 
@@ -27,7 +28,7 @@ class ReplicaStatus(BaseModel, frozen=True):
     name: str
     role: Role | None = None
     node: int  # its head
-    url: str | None = None
+    url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
     state: State
     run: str = ""  # names this start of it, among all starts on all nodes
     pid: int | None = None
@@ -41,7 +42,7 @@ class ReplicaStatus(BaseModel, frozen=True):
 class RouterStatus(BaseModel, frozen=True):
     state: State
     url: str
-    metrics_url: str
+    metrics_url: str | None  # once it has started
     pid: int | None
     restarts: int
 

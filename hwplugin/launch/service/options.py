@@ -22,7 +22,7 @@ class Policy(StrEnum):
 class RouterOptions:
     port: int
     host: str | None = None  # None leaves the choice to whether there is a key
-    policy: Policy = Policy.POWER_OF_TWO
+    policy: Policy | None = None  # None leaves the choice to whether there are roles
     metrics_port: int | None = None  # None for any that is free
     is_exposed_without_key: bool = False
 

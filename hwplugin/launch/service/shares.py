@@ -4,7 +4,7 @@ import signal
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-from hwplugin.errors import HwpluginError
+from hwplugin.errors import HwpluginError, InstallationError
 from hwplugin.launch.node import Node
 from hwplugin.launch.processes import Process
 from hwplugin.launch.service.child import Child
@@ -87,12 +87,19 @@ class Share(ABC):
     def _peers(self) -> list[ShareState]:
         return [peer.shares[self.process.share.slot] for peer in self._around.peers.values()]
 
-    def _start(self, **settings: str) -> Child:
+    def _start(self, **settings: str) -> Child | None:
+        """None after a failure, as while an upgrade has taken the program away."""
         around, node = self._around, self._around.node
         command = around.vllm.command(self.process, node.head, around.stop_seconds)
         command[0] = around.vllm.path or command[0]
         label = self.process.name if node.replica_count > 1 else ""
-        self._child = Child(command, node.settings(self.process) | settings, label)
+        try:
+            self._child = Child(command, node.settings(self.process) | settings, label)
+        except InstallationError as error:
+            self._fail(error.cause)
+            if not around.has_served:
+                around.failure = error
+            return None
         self._failure = None
         self.state = State.STARTING
         self._say(f"started {command[0]}, pid {self._child.pid}")
@@ -100,7 +107,9 @@ class Share(ABC):
 
     def _fail(self, cause: str) -> None:
         self._failure = self._last_failure = cause
-        if not self._around.service.restarts:
+        if self._around.service.restarts:
+            self._say(f"failed. {cause}")
+        else:
             self._give_up("Its log is above. The node's other processes have been stopped.")
 
     def _give_up(self, remedy: str) -> None:

@@ -13,7 +13,7 @@ Report = Callable[[str], None]
 FIRST_PAUSE_SECONDS = 1
 LONGEST_PAUSE_SECONDS = 60
 # What has run this long is taken to have recovered, and its next pause is short again.
-RECOVERY_SECONDS = 120
+RECOVERY_SECONDS = 30
 
 
 def until(condition: Callable[[], object], seconds: float = math.inf) -> Steps:

@@ -6,11 +6,14 @@ import time
 import psutil
 import pytest
 
+from hwplugin.launch.fleet.control import ask_launcher
+from hwplugin.launch.plan import load_plan, save_plan
 from tests.e2e import deployments, layouts, parity, services, traffic
 from tests.e2e.engine import Engine
 from tests.e2e.hosts import wait_until
 from tests.e2e.tiny_models import VOCAB_SIZE
 from tests.e2e.transfer import Pair, fetched_tokens, red_and_blue
+from tests.ut.launch.plans import HWPLUGIN, StandIns, plan_for
 
 pytestmark = pytest.mark.host_only
 
@@ -131,3 +134,26 @@ def test_prefill_and_decode_through_the_router(tiny_model, hosts, tmp_path):
         assert last < layouts.FAILURE_SECONDS / 2
         assert_parity_by_transfer(seed=2)
         assert_a_stream_outlasts_the_stop(service)
+
+
+def test_a_group_that_comes_late_is_added_to_the_running_router(hosts, tmp_path):
+    """With stand-ins for the engines. It needs two hosts, because both groups have one port."""
+    save_plan(plan_for(nodes=2, backend="host"), plan := tmp_path / "plan.json")
+    StandIns(tmp_path, serves=True)
+
+    def launch(node):
+        command = ["env", f"PATH={tmp_path}", HWPLUGIN, "launch", plan, "--node-rank", node]
+        command += ["--first-node", hosts[0].address, "--restart", "--join-timeout", 1]
+        command += ["--router-port", services.ROUTER_PORT]
+        log = tmp_path / f"{node}.log"
+        return deployments.Program(hosts[node], log, *command, STAND_IN_HOST="0.0.0.0")
+
+    def status():
+        return ask_launcher(load_plan(plan))
+
+    first = launch(0)
+    assert first.says("router: ready"), first.log.read_text()
+    launch(1)
+    with hosts[0].entered():
+        assert wait_until(lambda: status().replicas[1].routed, layouts.FAILURE_SECONDS)
+        assert status().router.restarts == 0

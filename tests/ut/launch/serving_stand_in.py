@@ -103,7 +103,7 @@ if "--headless" in arguments:
 gate = pkgutil.resolve_name(value("--middleware"))(application)
 uvicorn.run(
     gate,
-    host="127.0.0.1",
+    host=os.environ.get("STAND_IN_HOST", "127.0.0.1"),
     port=int(value("--port")),
     lifespan="off",
     log_level="warning",

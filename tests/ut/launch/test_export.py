@@ -21,7 +21,10 @@ needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="
 
 def objects(plan, options=None, **site):
     text = manifests(plan, options or ExportOptions(), Site(**{"image": "an/image:1", **site}))
-    return {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(text)}
+    return {
+        (one["kind"], re.sub("-[0-9a-f]{10}$", "", one["metadata"]["name"])): one
+        for one in yaml.safe_load_all(text)
+    }
 
 
 def export(folder, plan, *flags, name="plan.json"):
@@ -75,6 +78,13 @@ def test_no_pod_starts_without_the_key_unless_that_was_asked_for(is_exposed):
     assert ("--expose-router-without-key" in container["command"]) is is_exposed
 
 
+def test_a_changed_plan_never_reaches_the_old_pods():
+    old, new = (objects(plan_for("--seed", seed)) for seed in (1, 2))
+    names = [found["ConfigMap", "hwplugin-server"]["metadata"]["name"] for found in (old, new)]
+    assert names[0] != names[1]
+    assert names[1] in str(new["Deployment", "hwplugin-server"])
+
+
 def test_users_text_stands_only_in_the_plan():
     plan = plan_for("--served-model-name", AWKWARD, model=AWKWARD)
     found = objects(plan)
@@ -91,6 +101,7 @@ def test_users_text_stands_only_in_the_plan():
         ("--format kubernetes --image a --name Chat", "cannot name a service"),
         ("--format kubernetes --image a --decode-image b", "no decode role"),
         ("--format systemd --image a", "has no pods"),
+        ("--format systemd --router-port 8000", "The plan uses port 8000"),
         ("--format slurm --router-port 9000", "no roles, router or draining"),
     ],
 )

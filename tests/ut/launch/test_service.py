@@ -2,8 +2,11 @@
 
 import json
 import os
+import select
 import signal
 import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -14,10 +17,12 @@ from hwplugin.launch.service.messages import State
 from hwplugin.launch.service.steps import RECOVERY_SECONDS, BackOff
 from tests.e2e import traffic
 from tests.e2e.hosts import wait_until
+from tests.environment import child_environment
 from tests.ut.launch.launchers import ANSWERING, HEAD, SECONDS
-from tests.ut.launch.plans import plan_for
+from tests.ut.launch.plans import HWPLUGIN, plan_for
 
 KEY = "a-key-for-the-test"
+BURST = 200
 
 
 @pytest.fixture
@@ -188,6 +193,48 @@ def test_a_follower_that_is_stopped_lets_its_head_drain(launch, across):
     head.assert_ends(1, "Node 1 has been stopped")
 
 
+def test_a_follower_lets_its_other_replica_drain_after_a_failure(launch, unused_port):
+    plan = plan_for("--host", HEAD, nodes=2, span=2, tp=2, order=range(2), port=unused_port)
+    head, follower = (launch(plan, node, role=ANSWERING) for node in (0, 1))
+    assert all(follower.says(f"replica {n}: ready, served") for n in (0, 1))
+    stream, _ = traffic.Client(plan.port + 1).begin_stream(tokens=80)
+    os.kill(follower.stand_ins.calls()[0]["pids"][0], signal.SIGKILL)
+    assert wait_until(lambda: not follower.survivors(), SECONDS)
+    assert stream.is_whole
+    for node in (head, follower):
+        node.assert_ends(1, "Replica 0 on node 1 got signal 9")
+
+
+def test_a_program_that_is_away_for_a_moment_costs_only_one_replica(launch, pair):
+    node = launch(pair, 0, "--restart", role=ANSWERING)
+    assert node.says("replica 0: ready")
+    victim, program = node.shows(serve_all).replicas[0], node.stand_ins.folder / "vllm"
+    away = program.rename(program.with_name("away"))
+    os.kill(victim.pid, signal.SIGKILL)
+    assert node.says("failed. Cannot run")
+    away.rename(program)
+    assert restarts(node.shows(serve_all))[1] == 0
+
+
+def test_a_burst_at_a_new_router_is_served_and_no_proxy_sees_the_key(client):
+    with socket.create_server((HEAD, 0)) as proxy, socket.create_server((HEAD, 0)) as metrics:
+        url, metrics_port = f"http://{HEAD}:{proxy.getsockname()[1]}", metrics.getsockname()[1]
+        metrics.close()
+        flags = f"--port {client.port} --prometheus-port {metrics_port} --policy round_robin"
+        environment = child_environment(VLLM_API_KEY=KEY, http_proxy=url, no_proxy="", NO_PROXY="")
+        router = subprocess.Popen([HWPLUGIN, "router", "--", *flags.split()], env=environment)
+        try:
+            stranger = traffic.Client(client.port)
+            assert wait_until(lambda: stranger.send("GET", "/liveness").status == 401, SECONDS)
+            with ThreadPoolExecutor(BURST) as pool:
+                answers = pool.map(lambda _: client.send("GET", "/liveness"), range(BURST))
+                assert {answer.status for answer in answers} == {200}
+        finally:
+            router.kill()
+            router.wait()
+        assert select.select([proxy], [], [], 0)[0] == []
+
+
 def test_restart_is_for_all_of_a_group_or_for_none(launch, across):
     nodes = [launch(across, 0, "--restart"), launch(across, 1)]
     assert wait_until(lambda: any("has --restart" in n.log.read_text() for n in nodes), SECONDS)
@@ -258,7 +305,18 @@ def test_another_group_reports_to_the_first_node_if_it_has_the_key(serve, two_gr
     assert len(second.stand_ins.calls()) == 2
     first.process.terminate()
     assert second.says("the first node has gone")
+    first.process.wait(SECONDS)
+    assert serve(two_groups, key="another").says("prefill 0: started")
+    assert not wait_until(lambda: second.process.poll() is not None, 3)
     assert traffic.Client(two_groups.roles[1].port, key=KEY).complete().is_whole
+
+
+def test_with_restarts_a_missing_group_holds_nobody_up(serve, unused_port, client):
+    plan = plan_for(nodes=2, port=unused_port)
+    first = serve(plan, 0, "--restart", "--join-timeout", 1)
+    assert first.says("router: ready")
+    assert client.complete().is_whole
+    assert [one.state for one in first.status().replicas] == [State.READY, State.UNKNOWN]
 
 
 def test_the_first_node_does_not_wait_for_ever(serve, two_groups):

@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from hwplugin.errors import HwpluginError
+from hwplugin.launch import network
 from hwplugin.launch.node import prepare_node
 from tests.e2e.hosts import wait_until
 from tests.ut.launch.launchers import HEAD, SECONDS
@@ -149,3 +150,25 @@ def test_a_vllm_without_hwplugin_gets_no_middleware(launch, pair):
     assert node.says("replica 1: ready")
     assert "cannot load hwplugin's middleware" in node.log.read_text()
     assert "--middleware" not in node.stand_ins.calls()[1]["arguments"]
+
+
+@pytest.mark.parametrize("hosts", [("", HEAD), (HEAD, "0.0.0.0")])
+def test_a_port_on_every_interface_is_reserved_on_each(unused_port, hosts):
+    first, second = (network.reserved(host, unused_port) for host in hosts)
+    with first, pytest.raises(HwpluginError, match="Another `hwplugin launch`"), second:
+        pass
+    with network.reserved(HEAD, unused_port), network.reserved("127.0.0.2", unused_port):
+        pass
+
+
+def test_a_heads_name_is_asked_for_until_it_leads_to_the_head(monkeypatch):
+    answers, lookup = [None, "127.0.0.2", "127.0.0.2", HEAD, HEAD], socket.getaddrinfo
+
+    def late_and_stale(name, *arguments, **options):
+        if name == "localhost" and (name := answers.pop(0)) is None:
+            raise socket.gaierror
+        return lookup(name, *arguments, **options)
+
+    with socket.create_server((HEAD, 0)) as head:
+        monkeypatch.setattr(socket, "getaddrinfo", late_and_stale)
+        assert network.await_address("localhost", head.getsockname()[1], SECONDS, print) == HEAD

@@ -1,6 +1,8 @@
 set -euo pipefail
 pids=()
+commands=()
 device=()
+failure=
 
 fail() {
     echo "error: $*" >&2
@@ -51,8 +53,10 @@ start() {
     fi
     env "$@" </dev/null &
     pids+=($!)
+    while [[ $1 = *=* ]]; do shift; done
+    commands[$!]="$1 $2"
     trap stop EXIT
-    trap exit INT TERM HUP
+    trap 'exit 0' INT TERM HUP
 }
 
 stop() {
@@ -62,15 +66,17 @@ stop() {
     while [[ -n $(jobs -rp) && $SECONDS -lt $deadline ]]; do sleep 0.2; done
     kill -KILL $(jobs -rp) 2>/dev/null || true
     wait
+    [ -z "$failure" ] || echo "error: $failure" >&2
 }
 
-# Succeeds while a process runs. One that has failed ends the script, and with it the others.
+# Succeeds if it has started anything. A process that ends fails the script, and stops the others.
 running() {
-    local index
-    for index in "${!pids[@]}"; do
-        if ! kill -0 "${pids[index]}" 2>/dev/null; then
-            wait "${pids[index]}" || exit
-            unset 'pids[index]'
+    local pid status=0
+    for pid in "${pids[@]}"; do
+        if ! kill -0 "$pid" 2>/dev/null; then
+            wait "$pid" || status=$?
+            failure="${commands[pid]} ended with status $status, though nobody asked it to."
+            exit $((status ? status : 1))
         fi
     done
     [ ${#pids[@]} -gt 0 ]

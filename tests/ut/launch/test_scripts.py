@@ -25,6 +25,8 @@ case "$*" in
 *) echo "NodeName=${{*: -1}} NodeAddr={HEAD} Port=1"; echo "${{*: -1}}" >asked ;;
 esac
 """
+# Its cluster is always complete.
+RAY = '#!/bin/bash\n[ "$1" != status ] || exec echo "{usage}"\nexec "{stand_in}" "$@"\n'
 AWKWARD = (
     "two  words 'single' \"double\" $(touch made) `touch made` $head \\ * ; é",
     "a\nNODE_SCRIPT\n)\"\n#SBATCH --nodes=9\r\ntouch made\x01\x7f'\n",
@@ -64,6 +66,14 @@ def start(stand_ins, plan, form, node=0, **settings):
         (folder / name).chmod(0o755)
     slurm = {"SLURM_NODEID": str(node), "SLURM_JOB_NODELIST": "n[0-9]"}
     environment = stand_ins.environment(**{"RAY_AUTH_TOKEN": "t", **slurm, **settings})
+    if form == "ray":
+        (folder / "front").mkdir()
+        usage = " ".join(f"0/{plan.placement().layout.devices}.0 {kind}" for kind in ("GPU", "NPU"))
+        (folder / "front/ray").write_text(RAY.format(usage=usage, stand_in=folder / "ray"))
+        (folder / "front/ray").chmod(0o755)
+        environment["PATH"] = f"{folder / 'front'}:{environment['PATH']}"
+    if form != "launch":
+        environment.setdefault("STAND_IN", "loading")  # one that ended would fail the script
     options = {"env": environment, "cwd": folder, "text": True, "stderr": subprocess.PIPE}
     if form == "launch":
         save_plan(plan, folder / "plan.json")
@@ -73,9 +83,17 @@ def start(stand_ins, plan, form, node=0, **settings):
     return subprocess.Popen(["bash", "script", str(node), HEAD], **options)
 
 
-def run(stand_ins, *arguments, **settings):
-    process = start(stand_ins, *arguments, **settings)
+def stop_once_started(process, stand_ins, plan, form, node):
+    shares = [share for share in plan.placement().shares() if share.node == node]
+    count = len(shares) + (form == "ray") * sum(share.node_rank == 0 for share in shares)
+    if form != "launch" and shares:
+        assert wait_until(lambda: len(stand_ins.calls() + stand_ins.calls("ray")) == count, 60)
+        process.terminate()
     assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+
+
+def run(stand_ins, plan, form, node=0, **settings):
+    stop_once_started(start(stand_ins, plan, form, node, **settings), stand_ins, plan, form, node)
     return stand_ins.calls()
 
 
@@ -85,8 +103,8 @@ def run_every_node(folder, plan, form):
         (folder / str(node)).mkdir()
         stand_ins = StandIns(folder / str(node))
         nodes.append((stand_ins, start(stand_ins, plan, form, node)))
-    for stand_ins, process in nodes:
-        assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+    for node, (stand_ins, process) in enumerate(nodes):
+        stop_once_started(process, stand_ins, plan, form, node)
         yield stand_ins
 
 
@@ -217,8 +235,18 @@ def test_a_script_takes_its_processes_along(stand_ins, unused_port, victim):
     pids = [call["pids"][0] for call in stand_ins.calls()]
     os.kill(*((process.pid, signal.SIGTERM) if victim == "script" else (pids[1], signal.SIGKILL)))
     process.communicate(timeout=30)
-    assert victim == "script" or process.returncode == 128 + signal.SIGKILL
+    assert process.returncode == (0 if victim == "script" else 128 + signal.SIGKILL)
     assert not any(map(psutil.pid_exists, pids))
+
+
+@pytest.mark.parametrize("form", Format)
+def test_a_process_that_ends_by_itself_with_0_fails_the_script(stand_ins, form):
+    process = start(stand_ins, plan_for(order=range(2)), form)
+    assert wait_until(lambda: len(stand_ins.calls()) == 2, 30)
+    os.kill(stand_ins.calls()[0]["pids"][0], signal.SIGTERM)
+    last_line = process.communicate(timeout=30)[1].splitlines()[-1]
+    assert last_line == "error: vllm serve ended with status 0, though nobody asked it to."
+    assert process.returncode == 1
 
 
 @pytest.mark.usefixtures("plugin_undone_afterwards")

@@ -43,10 +43,14 @@ def activate() -> None:
     """Run in every vLLM process, once the platform is known."""
     from vllm.platforms import current_platform
 
+    from hwplugin.common.checks import last_words
     from hwplugin.patch import platform
+    from hwplugin.patch.registry import apply_patches
 
     # Asked of the class, because the instance logs a warning for a missing name.
     if backend := getattr(type(current_platform), "hwplugin_backend", None):
         platform.activate(backend)
+        if last_words.is_vllm_command():
+            apply_patches(platform.COMMAND_PATCHES, backend)
     else:
         platform.stand_aside()

@@ -11,7 +11,13 @@ from hwplugin.patch.registry import Installs, Phase
 
 _INSTALLS: tuple[Installs, ...] = (
     Installs(
-        patches=(*platform.PATCHES, *platform.RAY_PATCHES, *worker.SHARED_PATCHES, *sparse.PATCHES),
+        patches=(
+            *platform.PATCHES,
+            *platform.COMMAND_PATCHES,
+            *platform.RAY_PATCHES,
+            *worker.SHARED_PATCHES,
+            *sparse.PATCHES,
+        ),
         attention_backends=platform.SHARED_ATTENTION_BACKENDS,
         layers=worker.portable.LAYERS,
     ),

@@ -21,6 +21,7 @@ DATA = "data"
 
 class Phase(StrEnum):
     PLATFORM = "platform"  # every vLLM process
+    COMMAND = "command"  # the first process of the `vllm` command
     WORKER = "worker"  # workers only, before the worker class is imported
     MODEL = "model"  # any process, as it loads the class of a model that needs the patch
     RAY = "ray"  # Ray's worker processes, before they run any of vLLM

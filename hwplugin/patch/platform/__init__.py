@@ -6,7 +6,7 @@ from hwplugin import envs, moved
 from hwplugin.detect import SUPPORTED_VLLM
 from hwplugin.hardware.catalogue import PORTABLE, WITH_TRITON
 from hwplugin.hardware.records import Backend
-from hwplugin.patch.platform import distributed, requests
+from hwplugin.patch.platform import distributed, endings, requests
 from hwplugin.patch.registry import Registration, apply_patches
 from hwplugin.topology.models import converted
 
@@ -54,7 +54,13 @@ CONVERTED = Registration(
     converted.METHOD, "hwplugin.portable.quantised.converted_config.ConvertedConfig", PORTABLE
 )
 
-PATCHES = (*distributed.STORE_PATCHES, distributed.RAY_SETTINGS, requests.DEAD_ENDS)
+PATCHES = (
+    *distributed.STORE_PATCHES,
+    distributed.RAY_SETTINGS,
+    requests.DEAD_ENDS,
+    endings.QUEUE_FILES,
+)
+COMMAND_PATCHES = endings.EXIT_PATCHES
 RAY_PATCHES = (distributed.RAY_STORE,)
 
 __getattr__ = moved.old_names(__name__)

@@ -33,7 +33,7 @@ FIRST_INTERNAL_PORT = 20000
 INTERNAL_PORT_BLOCKS = 3000
 # Likewise for the ports on which the engines of a plan with roles greet each other.
 FIRST_TRANSFER_PORT = 29100
-TRANSFER_PORT_BLOCKS = 200
+TRANSFER_PORT_BLOCKS = 199  # a prime, so that round ports such as 8000 and 9000 get different ones
 TRANSFER_PORT_BLOCK = 16
 # And for the one on which the first node hears from the other groups.
 FIRST_REPORT_PORT = 17000

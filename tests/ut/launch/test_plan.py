@@ -191,7 +191,7 @@ def test_only_a_plan_with_roles_has_format_2(tmp_path):
         ({"device_order": [1, 2]}, "device 1 to both roles"),
         ({"serve_arguments": ["--served-model-name", "chat"]}, "names the model differently"),
         ({"port": 8000}, "port 8000, twice"),
-        ({"transfer_port": 29101}, "port 29101, twice"),
+        ({"transfer_port": 29741}, "port 29741, twice"),
         ({"transfer_port": 65535}, "port 65536"),
         ({"serve_arguments": ["--api-key", "k"]}, "secret"),
     ],

@@ -17,9 +17,16 @@ from hwplugin.harness.server import VLLM_COMMAND
 
 INTERFACE = "link0"
 CLONE_NEWNET = 0x40000000
-# UCX lists the interfaces in /sys, which shows those of the namespace that mounted it.
-_HOLD = """mount -t tmpfs shm /dev/shm && mount -t sysfs sys /sys && ip link set lo up &&
-echo ready && exec cat"""
+# UCX lists the interfaces in /sys, which shows those of the namespace that mounted it. The rest of
+# /sys stays, since Slurm needs the control groups under it.
+_HOLD = """set -e
+mount -t sysfs sys /dev/shm
+for folder in class/net devices/virtual/net; do mount --bind /dev/shm/$folder /sys/$folder; done
+umount /dev/shm
+mount -t tmpfs shm /dev/shm
+ip link set lo up
+echo ready
+exec cat"""
 
 
 class Host:

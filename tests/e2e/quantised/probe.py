@@ -26,8 +26,10 @@ class QuantisedProbe:
             words.copy_((pairs << 4 | pairs >> 4).view(torch.int32))
 
     def drop_norm_biases(self):
+        """In place: a graph would go on reading a bias that had been freed."""
         for layer in self.get_model().modules():
-            layer._forward_hooks.clear()
+            for hook in layer._forward_hooks.values():
+                hook.args[0].data.zero_()
 
     def draft_has_a_head_of_its_own(self):
         target = self.get_model().lm_head

@@ -213,11 +213,17 @@ option_mixes = st.fixed_dictionaries(
 )
 
 
+def made_acceptable(options):
+    """Up to half of the mixes are refused. Which ones come depends on the project's constants."""
+    often_refused = ("n", "repetition_penalty", "logit_bias", "top_p", "min_tokens", "bad_words")
+    return {name: value for name, value in options.items() if name not in often_refused}
+
+
 def assert_no_mix_of_options_stops(engine, batches):
     statuses = []
 
     @settings(max_examples=batches, derandomize=True, deadline=None, database=None)
-    @given(st.lists(option_mixes, min_size=6, max_size=6))
+    @given(st.tuples(*[option_mixes] * 6, *[option_mixes.map(made_acceptable)] * 3))
     def send_together(requests):
         with ThreadPoolExecutor(len(requests)) as pool:
             statuses.extend(pool.map(lambda options: status_of(engine, **options), requests))

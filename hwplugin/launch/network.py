@@ -22,10 +22,15 @@ TRY_AGAIN_SECONDS = 1
 MOST_SOCKET_NAME_BYTES = 107
 
 
-def resolve(name: str) -> str:
+def address_of(name: str) -> str:
     """Prefers IPv4, as vLLM does."""
+    return str(min(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))[4][0])
+
+
+def resolve(name: str) -> str:
+    """A head's address, which other nodes must be able to reach."""
     try:
-        address = str(min(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))[4][0])
+        address = address_of(name)
     except (OSError, ValueError):
         raise BadInputError(
             f"The head {name!r} does not resolve.", "Give its IP address, without a port."

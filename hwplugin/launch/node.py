@@ -17,7 +17,7 @@ from hwplugin.launch.processes import (
     Process,
     default_settings,
     device_ids,
-    heads_of,
+    has_several_groups,
     processes_by_node,
     shares_a_cpu,
 )
@@ -115,8 +115,11 @@ def prepare_node(
     part, split_plan = processes[0].plan, plan if isinstance(plan, SplitPlan) else None
     head_address = _head_address(processes[0], head)
     first_address = ""
-    has_groups = len({process.share.node for process in heads_of(plan)}) > 1
-    if has_groups and processes[0].is_head and (has_router or first_node or split_plan):
+    if (
+        has_several_groups(plan)
+        and processes[0].is_head
+        and (has_router or first_node or split_plan)
+    ):
         first_address = _first_address(processes, first_node, head)
     defaults = default_settings(part)
     own_address = ""
@@ -146,9 +149,8 @@ def _api_host(plan: Plan) -> str:
 
 
 def _url(process: Process, own_address: str) -> str:
-    has_tls = option_value(process.plan.serve_arguments, "--ssl-certfile") is not None
     host = network.reachable(_api_host(process.plan), own_address)
-    return network.url_of(host, process.api_port, "https" if has_tls else "http")
+    return network.url_of(host, process.api_port, "https" if process.plan.has_tls() else "http")
 
 
 def _thread_defaults(processes: list[Process]) -> dict[str, str]:

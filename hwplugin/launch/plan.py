@@ -87,6 +87,9 @@ class Plan(BaseModel, extra="forbid", frozen=True):
         """All that the plan names on a node."""
         return [*self.api_ports(), *self.internal_ports()]
 
+    def has_tls(self) -> bool:
+        return option_value(self.serve_arguments, "--ssl-certfile") is not None
+
     def cluster_nodes(self) -> range:
         return range(self.nodes)
 

@@ -127,6 +127,10 @@ def heads_of(plan: AnyPlan) -> list[Process]:
     return [process for process in _processes(plan) if process.is_head]
 
 
+def has_several_groups(plan: AnyPlan) -> bool:
+    return len({process.share.node for process in heads_of(plan)}) > 1
+
+
 def _processes(plan: AnyPlan) -> Iterator[Process]:
     for part in plan.parts():
         for share in part.placement().shares():

@@ -1,13 +1,12 @@
 """NIXL's agent, set up to listen on one interface and to sleep while it has nothing to do."""
 
-import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hwplugin import envs
 from hwplugin.errors import BadInputError
-from hwplugin.launch.network import interface_of, own_address
+from hwplugin.launch.network import address_of, interface_of, own_address
 
 if TYPE_CHECKING:
     from nixl._api import nixl_agent
@@ -35,7 +34,7 @@ def _own_interface() -> str:
     """On a replica's further nodes, the side channel's address is the head's."""
     name = envs.VLLM_NIXL_SIDE_CHANNEL_HOST.get() or envs.VLLM_HOST_IP.get() or "localhost"
     try:
-        address = str(min(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))[4][0])
+        address = address_of(name)
         interface = interface_of(address) or interface_of(own_address(address))
     except (OSError, ValueError):
         interface = None

@@ -12,6 +12,7 @@ from vllm.logger import init_logger
 
 from hwplugin.common.transfer.params import objection
 from hwplugin.errors import CommunicationError
+from hwplugin.launch.network import family
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -60,9 +61,8 @@ class BlockScheduler(NixlPullConnectorScheduler):
 
 def _refuse_busy_port(host: str, port: int) -> None:
     """vLLM would wait for its listener for ever."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((host, port), family=family).close()
+        socket.create_server((host, port), family=family(host)).close()
     except (OSError, OverflowError) as error:
         raise CommunicationError(
             f"NIXL's side channel cannot listen on port {port} of {host}: {error}.",

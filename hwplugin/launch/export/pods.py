@@ -55,7 +55,7 @@ def one_replica(part: Plan, port: int) -> Plan:
     """A pod sees only its own devices, and numbers them from 0."""
     if (option_value(part.serve_arguments, "--host") or "") not in network.EVERY_INTERFACE:
         raise BadInputError("A pod's address is not known ahead.", "Make the plan without --host.")
-    if option_value(part.serve_arguments, "--ssl-certfile") is not None:
+    if part.has_tls():
         raise BadInputError(
             "The router speaks no TLS, and the replicas have --ssl-certfile.",
             "Leave that out of the plan, and end TLS in an Ingress or a Gateway.",

@@ -8,7 +8,7 @@ from pathlib import Path
 from hwplugin.errors import BadInputError, InstallationError
 from hwplugin.launch.export.options import CLEAN_UP_SECONDS, ExportOptions
 from hwplugin.launch.plan import AnyPlan, SplitPlan
-from hwplugin.launch.processes import heads_of, processes_by_node
+from hwplugin.launch.processes import has_several_groups, processes_by_node
 
 SETTINGS_FOLDER = "/etc/hwplugin"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -79,8 +79,7 @@ def _node_variables(plan: AnyPlan, has_router: bool) -> dict[str, str]:
         variables["--node-rank"] = "NODE_RANK"
     if any(part.nodes_per_replica > 1 for part in plan.parts()):
         variables["--head"] = "HEAD"
-    has_groups = len({process.share.node for process in heads_of(plan)}) > 1
-    if has_groups and (has_router or isinstance(plan, SplitPlan)):
+    if has_several_groups(plan) and (has_router or isinstance(plan, SplitPlan)):
         variables["--first-node"] = "FIRST_NODE"
     return variables
 

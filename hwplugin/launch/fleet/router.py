@@ -26,7 +26,6 @@ from hwplugin.launch.service.messages import ReplicaStatus, RouterStatus, State
 from hwplugin.launch.service.options import Policy, RouterOptions
 from hwplugin.launch.service.shares import Surroundings
 from hwplugin.launch.service.steps import BackOff, Deadline, Steps, until
-from hwplugin.topology.serving.arguments import option_value
 from hwplugin.topology.serving.roles import Role
 
 POLL_SECONDS = 0.25
@@ -59,7 +58,7 @@ def router_host(node: Node, options: RouterOptions) -> str:
     host = options.host or (node.api_host if may_be_reached else network.LOOPBACK)
     try:
         # Given a name, its metrics would listen on every interface.
-        return str(min(socket.getaddrinfo(host or network.ANY_IPV4, None))[4][0])
+        return network.address_of(host or network.ANY_IPV4)
     except (OSError, ValueError):
         raise BadInputError(f"{host!r} does not resolve.", "Give the router an address.") from None
 
@@ -68,7 +67,7 @@ def refuse_unfit_router(node: Node, options: RouterOptions) -> None:
     guarded_router.refuse_without_router()
     guarded_router.refuse_open_router(router_host(node, options), options.is_exposed_without_key)
     for part in node.whole_plan.parts():
-        if option_value(part.serve_arguments, "--ssl-certfile") is not None:
+        if part.has_tls():
             raise BadInputError(
                 "The router speaks no TLS, and the replicas have --ssl-certfile.",
                 "Leave that out of the plan, and end TLS in a proxy before the router.",

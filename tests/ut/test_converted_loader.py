@@ -1,6 +1,7 @@
 """What the converting loader makes of FP8, GPTQ and AWQ tensors, and how it names a wrong one."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -86,6 +87,26 @@ def test_qwens_draft_is_not_taken_for_the_models_first_layer():
     assert read() == [f"model.{LAYER}.weight"]
     model.layers[0].prefix = f"mtp.{LAYER}"
     assert read() == [f"mtp.{LAYER}.weight"]
+
+
+@pytest.mark.parametrize(
+    ("expert_map", "expected"),
+    [
+        ([-1, -1, 0, 1], [2, 3]),
+        ([0, 1, 2, -1, -1, -1], [0, 1, 2]),
+        ([-1, -1, -1, 0, 1, 2], [0, 1, 3]),
+    ],
+    ids=["no copies", "first rank", "the rank with the copies"],
+)
+def test_a_rank_reads_its_own_experts_and_those_that_it_holds_a_copy_of(expert_map, expected):
+    layer = torch.nn.Module()
+    layer.holdings = {"mlp.experts": Holding(Form.W8A16)}
+    layer.expert_map = torch.tensor(expert_map)
+    layer.moe_config = SimpleNamespace(num_logical_experts=4)
+    translation = Translation(layer)
+    matrix = partial(IntegerMatrix.rounding, torch.ones(1, 8))
+    read = [n for n in range(4) if list(translation.of(f"mlp.experts.{n}.up_proj", matrix))]
+    assert read == expected
 
 
 def test_a_row_of_zeros_stays_zero():

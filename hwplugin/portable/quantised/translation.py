@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 from torch import Tensor
 from torch.nn import Module
@@ -10,6 +10,9 @@ from vllm.logger import init_logger
 
 from hwplugin.portable.quantised.integers import Holding
 from hwplugin.topology.models.modelslim import layer_of
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -32,8 +35,8 @@ class Translation:
             self._holdings |= holdings
             expert_map = getattr(layer, "expert_map", None)
             if holdings and expert_map is not None:
-                places = enumerate(expert_map.tolist())
-                remote = {expert for expert, place in places if place < 0}
+                experts = cast("RoutedExperts", layer).moe_config.num_logical_experts
+                remote = _remote_experts(expert_map.tolist(), experts)
                 self._elsewhere |= dict.fromkeys(holdings, remote)
         self._layers = {_number(_LAYER_NUMBER, f"{name}.") for name, _ in model.named_parameters()}
         prefixes = (getattr(layer, "prefix", "") for layer in model.modules())
@@ -77,6 +80,12 @@ class Translation:
                 "planned. The first is %s.",
                 *(len(unplanned), unplanned[0]),
             )
+
+
+def _remote_experts(expert_map: list[int], experts: int) -> set[int]:
+    """EPLB's redundant slots come after the experts' own, and start as copies of the first ones."""
+    own = {slot % experts for slot, place in enumerate(expert_map) if place >= 0}
+    return set(range(experts)) - own
 
 
 def _number(pattern: re.Pattern[str], name: str) -> int | None:

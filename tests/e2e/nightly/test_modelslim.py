@@ -83,6 +83,18 @@ def test_on_an_npu(start_npu_engine, npu, tmp_path, name, layout, operators, fau
         assert_on_an_npu(engine, npu, reference, operators | INT8_OPERATORS, "int8", fault)
 
 
+def test_redundant_experts_on_an_npu(start_npu_engine, tmp_path):
+    folder = RECIPES["rotated experts"]()
+    reference = decoded.reference(folder, tmp_path)
+    balancing = {"window_size": 4, "step_interval": 8, "num_redundant_experts": 4}
+    flags = ("-tp", 2, "-ep", "--enable-eplb", "--eplb-config", json.dumps(balancing))
+    with start_npu_engine(folder, *NPU_FLAGS, *flags) as engine:
+        assert checks.matrices_read(engine)[1] == 0
+        before = engine.ask_workers("local_experts")
+        assert npu_checks.mean_gap(engine, reference, new_tokens=16) <= TOLERANCES["int8"]
+        assert engine.ask_workers("local_experts") != before
+
+
 def test_w8a16_with_offsets_on_an_npu(start_npu_engine, npu, tiny_model, tmp_path):
     """vLLM's name for MiniMax's experts is not the checkpoint's."""
 

@@ -69,6 +69,7 @@ PRIVATE_NAMES = {
     "_disable_shared_experts_overlap": _SHARED_EXPERTS,
     "_enum": "vllm.platforms.interface:Platform",
     "_forward_impl": "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner",
+    "_is_remote_reader": "vllm.distributed.device_communicators.shm_broadcast:MessageQueue",
     "_init_workspace_and_model_runner": _WORKER,
     "_k_scale": "vllm.v1.attention.backend:AttentionLayer",
     "_make_model_runner": _WORKER,

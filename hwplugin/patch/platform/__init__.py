@@ -59,6 +59,7 @@ PATCHES = (
     distributed.RAY_SETTINGS,
     requests.DEAD_ENDS,
     endings.QUEUE_FILES,
+    endings.REMOTE_REPLIES,
 )
 COMMAND_PATCHES = endings.EXIT_PATCHES
 RAY_PATCHES = (distributed.RAY_STORE,)

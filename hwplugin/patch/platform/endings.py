@@ -54,3 +54,14 @@ QUEUE_FILES = Patch(
     reason="A server that is killed would leave its queues' files in /dev/shm.",
     removable_when="a queue removes its file once every reader has mapped it.",
 )
+REMOTE_REPLIES = Patch(
+    name="remote-replies",
+    target="vllm.distributed.device_communicators.shm_broadcast:MessageQueue.dequeue",
+    replacement="hwplugin.common.ranks.remote_replies:dequeue",
+    phase=Phase.PLATFORM,
+    backends=frozenset(Backend),
+    signature="(self, timeout, indefinite)",
+    reason="After a worker has died, requests would hang for 300 s while the engine waits for a "
+    "reply from another node.",
+    removable_when="a queue's shutdown also wakes a reader on another node.",
+)

@@ -3,6 +3,7 @@
 import secrets
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,6 +43,25 @@ def test_a_replica_over_two_hosts(
         assert wildcard_listeners(hosts) == set()
         layouts.assert_parity(engine, model)
         layouts.assert_a_fault_ends_everything(engine, hosts, hosts[victim].workers()[-1].kill)
+
+
+def test_an_engine_stops_waiting_for_a_last_stage_that_died_in_silence(
+    start_engine, start_node, tiny_model, hosts
+):
+    head, other = hosts
+    model = tiny_model("deepseek_v3")
+    flags = (*FLAGS, "-pp", 2)
+
+    def kill_both_stages():
+        [first], [last] = head.workers(), other.workers()
+        last.suspend()  # so that it cannot report the loss of the first
+        time.sleep(2)
+        last.kill()
+        first.kill()
+
+    start_node(model, *flags, *across_nodes(head, 1), host=other)
+    with start_engine(model, *flags, *across_nodes(head, 0), host=head) as engine:
+        layouts.assert_a_fault_ends_everything(engine, hosts, kill_both_stages)
 
 
 def test_two_hosts_and_a_killed_rank(start_engine, start_node, tiny_model, hosts):

@@ -62,6 +62,7 @@ A2 = Chip(
                 Ability.DELTA_NET,
                 Ability.POOLING,
                 Ability.IMAGES,
+                Ability.WIDE_RANGE,
                 Ability.BFLOAT16,
                 Ability.FLOAT16,
                 Ability.W8A8,
@@ -140,6 +141,7 @@ ASCEND_950 = Chip(
             ),
             Level.UNTESTED: (
                 Ability.SPARSE_MLA,
+                Ability.WIDE_RANGE,
                 Ability.DRAFTS,
                 Ability.BLOCK_TRANSFER,
                 Ability.GRAPHS_WITH_DRAFTS,

@@ -21,6 +21,7 @@ CPU = Chip(
                 Ability.DELTA_NET,
                 Ability.POOLING,
                 Ability.IMAGES,
+                Ability.WIDE_RANGE,
                 Ability.FLOAT32,
                 Ability.BFLOAT16,
                 Ability.FLOAT16,

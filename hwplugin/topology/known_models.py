@@ -35,6 +35,9 @@ def known_models() -> list[KnownModel]:
     def quantised(usage: Usage, weights: Weights = Weights.FP8) -> Usage:
         return replace(usage, weights=weights)
 
+    def seeing(usage: Usage) -> Usage:
+        return replace(usage, has_images=True)
+
     rows: Mapping[str, tuple[str, Usage]] = {
         "DeepSeek-V3 and R1, as published in FP8": ("deepseek-ai/DeepSeek-V3", quantised(mla)),
         "DeepSeek-V3 and R1, converted to bf16": ("", mla),
@@ -56,16 +59,19 @@ def known_models() -> list[KnownModel]:
         "GLM-5 in FP8": ("zai-org/GLM-5-FP8", quantised(sparse)),
         "gpt-oss, as published in MXFP4": ("openai/gpt-oss-120b", quantised(dense, Weights.OTHER)),
         "gpt-oss, converted to bf16": ("", dense),
-        "Kimi-K2.5": ("moonshotai/Kimi-K2.5", quantised(mla, Weights.INT4)),
-        "Kimi-K3": ("moonshotai/Kimi-K3", quantised(replace(mla, is_hybrid=True), Weights.OTHER)),
+        "Kimi-K2.5": ("moonshotai/Kimi-K2.5", quantised(seeing(mla), Weights.INT4)),
+        "Kimi-K3": (
+            "moonshotai/Kimi-K3",
+            quantised(replace(seeing(mla), is_hybrid=True), Weights.OTHER),
+        ),
         "Llama 3": ("meta-llama/Meta-Llama-3.1-70B", dense),
         "MiniMax-M2.5": ("MiniMaxAI/MiniMax-M2.5", quantised(dense)),
         "Mixtral": ("mistralai/Mixtral-8x7B-v0.1", dense),
         "Qwen3, dense and MoE, in bf16": ("Qwen/Qwen3-235B-A22B", dense),
         "Qwen3 in FP8": ("Qwen/Qwen3-235B-A22B-FP8", quantised(dense)),
         "Qwen3 in ModelSlim W8A8 or W4A8": ("", replace(dense, weights=Weights.MODELSLIM)),
-        "Qwen3-VL": ("Qwen/Qwen3-VL-30B-A3B-Instruct", dense),
-        "Qwen3.5 and Qwen3-Next": ("Qwen/Qwen3.5-397B-A17B", hybrid),
+        "Qwen3-VL": ("Qwen/Qwen3-VL-30B-A3B-Instruct", seeing(dense)),
+        "Qwen3.5 and Qwen3-Next": ("Qwen/Qwen3.5-397B-A17B", seeing(hybrid)),
         "Qwen3-Embedding, and BERT embedding and reranking models": (
             "",
             replace(dense, is_pooling=True),

@@ -173,6 +173,9 @@ UNEVEN_HEADS = _feature(
     lambda usage: usage.has_uneven_heads and not usage.is_mla,
     USE_CUDA,
 )
+ALIBI = _feature(
+    Ability.ALIBI, "attention with ALiBi, as in BLOOM", lambda usage: usage.has_alibi, USE_CUDA
+)
 DELTA_NET = _feature(
     Ability.DELTA_NET,
     "Gated DeltaNet: Qwen3.5 and Qwen3-Next",
@@ -194,7 +197,7 @@ ENCODER_DECODER = _feature(
 POOLING = _feature(
     Ability.POOLING, "embedding and other pooling models", lambda usage: usage.is_pooling, USE_CUDA
 )
-IMAGES = _feature(Ability.IMAGES, "images in a request", remedy="Send text alone.")
+IMAGES = _feature(Ability.IMAGES, "images in a request", lambda usage: usage.has_images, TEXT_ALONE)
 TWO_WAY_IMAGES = _feature(
     Ability.TWO_WAY_IMAGES,
     "image tokens that attend to later ones, as in Gemma 3 and 4",
@@ -204,6 +207,12 @@ TWO_WAY_IMAGES = _feature(
 MEDIA = _feature(Ability.MEDIA, "audio or video in a request", remedy="Send text or images.")
 
 # Precision
+WIDE_RANGE = _feature(  # before FLOAT32, which vLLM falls back to for these
+    Ability.WIDE_RANGE,
+    "models that overflow float16, such as Gemma 2 and 3",
+    lambda usage: usage.overflows_float16,
+    "Serve it on a device that has bfloat16.",
+)
 FLOAT32 = _feature(Ability.FLOAT32, "float32", lambda usage: usage.is_float32, "Remove --dtype.")
 BFLOAT16 = _feature(
     Ability.BFLOAT16,
@@ -224,7 +233,7 @@ MODELSLIM = _feature(
     Ability.MODELSLIM,
     "ModelSlim checkpoints",
     lambda usage: usage.weights is Weights.MODELSLIM,
-    "Serve it on Ascend, or use another of the model's checkpoints.",
+    "Use another of the model's checkpoints, or serve it on an Ascend A2 or A3.",
 )
 INT4 = _feature(
     Ability.INT4,

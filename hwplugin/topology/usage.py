@@ -50,6 +50,8 @@ class Usage:
     is_sparse: bool = False
     has_our_indexer: bool = False
     has_uneven_heads: bool = False
+    has_alibi: bool = False
+    has_images: bool = False  # a vision tower, without --language-model-only
     has_two_way_images: bool = False
     has_experts: bool = False
     is_hybrid: bool = False
@@ -57,6 +59,7 @@ class Usage:
     is_encoder_decoder: bool = False
     is_pooling: bool = False
     weights: Weights = Weights.PLAIN
+    overflows_float16: bool = False
     is_float32: bool = False
     half_type: str | None = None  # float16 or bfloat16, where the user named it
 

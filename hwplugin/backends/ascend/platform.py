@@ -46,7 +46,9 @@ class AscendPlatform(PortablePlatform):
     def supported_dtypes(self) -> list[torch.dtype]:
         chip = chip_in_use()
         needs = {torch.bfloat16: support.BFLOAT16, torch.float16: support.FLOAT16}
-        return [dtype for dtype, feature in needs.items() if not feature.is_refused_by(chip)]
+        served = [dtype for dtype, feature in needs.items() if not feature.is_refused_by(chip)]
+        # With no type for a model that overflows float16, vLLM would crash before we refuse it.
+        return [*served, torch.float32] if support.WIDE_RANGE.is_refused_by(chip) else served
 
     @classmethod
     def import_ir_kernels(cls) -> None:
@@ -140,6 +142,12 @@ class AscendPlatform(PortablePlatform):
                 "from the host, which must first learn how many drafts were rejected."
             )
             vllm_config.scheduler_config.async_scheduling = False
+        if vllm_config.parallel_config.expert_placement_strategy != "linear":
+            logger.info_once(
+                "hwplugin places experts in order, whatever --expert-placement-strategy says: "
+                "the routing operator takes a rank's experts as one range."
+            )
+            vllm_config.parallel_config.expert_placement_strategy = "linear"
         if torch_npu.npu.is_initialized():  # vLLM makes this check for CUDA alone
             envs.VLLM_WORKER_MULTIPROC_METHOD.set("spawn")
 

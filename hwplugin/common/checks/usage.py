@@ -16,11 +16,12 @@ from hwplugin.topology.checks import merges
 from hwplugin.topology.machines.smi import installed_chip
 from hwplugin.topology.models import converted
 from hwplugin.topology.models.config import MODELSLIM_FILE, Section
+from hwplugin.topology.models.reader import FLOAT16_OVERFLOWS, has_alibi
 from hwplugin.topology.serving.options import DEFAULT_DRAFT_SAMPLING, PLAIN_CACHES
 from hwplugin.topology.usage import DUMMY_WEIGHTS, INT8_CACHE, Drafts, Usage, Weights
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 
 def refuse_unsupported_config(config: "VllmConfig", backend: str, chip: Chip | None = None) -> None:
@@ -48,6 +49,8 @@ def usage_of(config: "VllmConfig") -> Usage:
         is_sparse=bool(getattr(model.hf_text_config, "index_topk", None)),
         has_our_indexer=has_our_indexer(model),
         has_uneven_heads=value_size not in (None, model.get_head_size()),
+        has_alibi=has_alibi(model.architecture, vars(model.hf_text_config)),
+        has_images=_has_images(model),
         has_two_way_images=model.is_mm_prefix_lm,
         has_experts=model.is_moe,
         is_hybrid=model.is_hybrid or model.is_attention_free,
@@ -55,6 +58,7 @@ def usage_of(config: "VllmConfig") -> Usage:
         is_encoder_decoder=model.is_encoder_decoder,
         is_pooling=model.runner_type == "pooling",
         weights=_weights(config),
+        overflows_float16=model.hf_config.model_type in FLOAT16_OVERFLOWS,
         is_float32=model.dtype == torch.float32,
         half_type={torch.float16: "float16", torch.bfloat16: "bfloat16"}.get(model.dtype),
         has_quantised_cache=cache.cache_dtype not in PLAIN_CACHES,
@@ -85,6 +89,12 @@ def usage_of(config: "VllmConfig") -> Usage:
         has_elastic_ep=parallel.enable_elastic_ep,
         has_micro_batches=parallel.use_ubatching,
     )
+
+
+def _has_images(model: "ModelConfig") -> bool:
+    media = model.multimodal_config
+    has_tower = getattr(model.hf_config, "vision_config", None) is not None
+    return has_tower and media is not None and not media.language_model_only
 
 
 def _drafts(config: "VllmConfig") -> Drafts | None:

@@ -64,6 +64,8 @@ def usage_of(case: Case) -> Usage:
         is_sparse=model.is_sparse,
         has_our_indexer=case.has_our_indexer,
         has_uneven_heads=model.has_uneven_heads,
+        has_alibi=model.has_alibi,
+        has_images=model.tower is not None and not options.language_model_only,
         has_two_way_images=model.has_two_way_images and not options.language_model_only,
         has_experts=model.experts is not None,
         is_hybrid=model.is_hybrid,
@@ -71,6 +73,7 @@ def usage_of(case: Case) -> Usage:
         is_encoder_decoder=model.is_encoder_decoder,
         is_pooling=_is_pooling(case),
         weights=_weights(case),
+        overflows_float16=model.overflows_float16,
         is_float32=case.dtype_bytes > 2,
         half_type=_HALF_TYPES.get(options.dtype),
         has_quantised_cache=case.cache_dtype not in PLAIN_CACHES,
@@ -120,7 +123,9 @@ def _weights(case: Case) -> Weights:
     if not model.quantisation:
         return Weights.PLAIN
     if model.quantisation == modelslim.METHOD:
-        return Weights.PLAIN if case.options.load_format == DUMMY_WEIGHTS else Weights.MODELSLIM
+        # vLLM alone ignores the format for dummy weights. Our own layers make them in it.
+        is_ignored = case.options.load_format == DUMMY_WEIGHTS and case.hardware.has_vllms_kernels
+        return Weights.PLAIN if is_ignored else Weights.MODELSLIM
     return model.weights
 
 

@@ -109,7 +109,8 @@ def _experts(case: Case) -> Iterator[Problem]:
         message = f"{experts.count} experts over {ranks} leave some ranks with none."
         yield Problem("experts", message, is_warning=True)
     scheme, method = experts.scheme, case.model.quantisation
-    if layout.eplb and scheme and scheme.format in _FORMATS_WITHOUT_EPLB and "fp8" not in method:
+    has_limit = layout.eplb and case.hardware.has_vllms_kernels  # our own layers move any format
+    if has_limit and scheme and scheme.format in _FORMATS_WITHOUT_EPLB and "fp8" not in method:
         message = f"EPLB cannot move {scheme.format} experts under vLLM's default kernels."
         yield Problem("eplb", message, is_certain=False)
     total = experts.count + layout.redundant_experts

@@ -145,6 +145,7 @@ class Model:
     has_two_way_images: bool = False
     checkpoint_method: str = ""  # vLLM's name for it. Empty too where floats are quantised at load
     overflows_float16: bool = False
+    has_alibi: bool = False
 
     @cached_property
     def formats(self) -> frozenset[Format]:

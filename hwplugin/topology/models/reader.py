@@ -40,7 +40,8 @@ _GENERATING_ENDINGS = (
     *("MiDashengLMModel", "MossAudioModel", "UltravoxModel"),
 )
 _TWO_WAY_IMAGE_TYPES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
-_FLOAT16_OVERFLOWS = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
+_ALWAYS_ALIBI = ("BloomForCausalLM", "Step1ForCausalLM")
+FLOAT16_OVERFLOWS = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 _SEARCHED_WIDTH_UNIT = 256
 MAX_WIDENING = 1024
 _PREFIXES = ("model.", "backbone.")
@@ -112,8 +113,14 @@ def read_model(config: Mapping[str, Any]) -> Model:
         has_two_way_images=model_type in _TWO_WAY_IMAGE_TYPES
         or (bool(nested.values) and text.values.get("use_bidirectional_attention") == "vision"),
         checkpoint_method="" if AT_LOAD in settings else method,
-        overflows_float16=model_type in _FLOAT16_OVERFLOWS,
+        overflows_float16=model_type in FLOAT16_OVERFLOWS,
+        has_alibi=has_alibi(architecture, text.values),
     )
+
+
+def has_alibi(architecture: str, text_config: Mapping[str, object]) -> bool:
+    """The engine asks here too, since vLLM's own test overlooks Step 1."""
+    return architecture in _ALWAYS_ALIBI or bool(text_config.get("alibi"))
 
 
 def _is_named_as_pooling(architecture: str) -> bool:

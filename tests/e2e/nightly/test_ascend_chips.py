@@ -7,7 +7,7 @@ import torch
 
 from hwplugin.errors import HwpluginError
 from tests.e2e import npu_checks as checks
-from tests.e2e import parity, w8a8
+from tests.e2e import parity, vision, w8a8
 from tests.e2e.engine import SMOLLM2
 from tests.e2e.npu_checks import DEEPSEEK, PROMPTS, TOLERANCES
 from tests.e2e.targets import EMULATED_CHIPS
@@ -80,10 +80,33 @@ def test_a_310p_serves(start_on, tiny_model, name, is_int8, layout, operators):
         assert all(engine.ask_workers("replays"))
 
 
-def test_a_310p_serves_a_model_with_a_float32_gate(start_on, tiny_model):
+def test_a_310p_serves_a_model_with_a_float32_gate_and_head(start_on, tiny_model):
     model = tiny_model("glm4_moe")
-    with start_on("310P", model, *FLAGS, "--enforce-eager") as engine:
+    head = ("--hf-overrides", '{"head_dtype": "float32"}')
+    with start_on("310P", model, *FLAGS, *head, "--enforce-eager") as engine:
         assert checks.mean_gap(engine, parity.load_reference(model)) <= TOLERANCES["float16"]
+
+
+def test_a_310p_serves_a_vision_model_once_the_refusals_remedy_is_followed(start_on, tmp_path):
+    model = vision.save_qwen(tmp_path, "qwen3_vl", "qwen3")
+    flags = ("--max-model-len", 512, "--max-num-seqs", 4, "--enforce-eager", *checks.SMALL_CACHE)
+    refusal = "images in a request on the 310P. Pass --language-model-only"
+    with pytest.raises(HwpluginError, match=refusal), start_on("310P", model, *flags):
+        pass
+    with start_on("310P", model, *flags, "--language-model-only") as engine:
+        reference = vision.Reference.load(model).model
+        assert checks.mean_gap(engine, reference, PROMPTS[:3]) <= TOLERANCES["float16"]
+
+
+def test_a_model_that_overflows_float16_is_served_only_where_there_is_bfloat16(
+    start_on, tiny_model
+):
+    model = tiny_model("gemma2")
+    with start_on("A2", model, *FLAGS, "--enforce-eager") as engine:
+        assert checks.mean_gap(engine, parity.load_reference(model)) <= TOLERANCES["bfloat16"]
+    refusal = "does not support models that overflow float16.* on the 310P"
+    with pytest.raises(HwpluginError, match=refusal), start_on("310P", model, *FLAGS):
+        pass
 
 
 def test_a_310p_samples_with_the_cpus_numbers(start_on, tiny_model):

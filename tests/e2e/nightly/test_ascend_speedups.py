@@ -347,6 +347,14 @@ def test_eplb(start_npu_engine, tiny_model, is_int8):
         assert checks.mean_gap(engine, reference) <= tolerance
 
 
+def test_experts_asked_for_in_turns_are_placed_side_by_side(start_npu_engine, tiny_model):
+    model = tiny_model(**DEEPSEEK)
+    flags = ("-tp", 2, "-ep", "--expert-placement-strategy", "round_robin", "--enforce-eager")
+    with start_npu_engine(model, *HALF, *flags) as engine:
+        assert "hwplugin places experts in order" in engine.log
+        assert checks.mean_gap(engine, parity.load_reference(model)) <= TOLERANCES["float16"]
+
+
 @pytest.mark.parametrize("model", [LLAMA, DEEPSEEK], ids=["gqa", "mla"])
 def test_a_context_beyond_one_decode_call(start_npu_engine, tiny_model, model):
     folder = tiny_model(**model, max_position_embeddings=300_000)

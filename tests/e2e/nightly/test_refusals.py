@@ -4,13 +4,14 @@ import json
 import shlex
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 from typer.testing import CliRunner
 
 from hwplugin.cli import build_app
 from hwplugin.errors import BadInputError
+from hwplugin.hardware import ascend
 from hwplugin.hardware.catalogue import record_of
 from hwplugin.topology import support
 from tests import stub_driver
@@ -22,6 +23,7 @@ from tests.ut.topology.configs import MLA, MOE, quantised
 pytestmark = pytest.mark.host_only
 
 DEVICES = {"host": "host", "ascend-emulated": "ascend-910b"}
+ANY_NPU = {"backend": "ascend", "memory_gib": 64, "memory_gb_per_s": 1000, "tflops": 100}
 # transformers is stricter about these two than the planner is.
 DENSE = configs.DENSE | {"num_attention_heads": 16}
 SPARSE = {key: value for key, value in configs.SPARSE.items() if value is not None}
@@ -38,11 +40,13 @@ TWO_MODULES = {"num_nextn_predict_layers": 2}
 QWEN3_5 = configs.HYBRID | {
     "architectures": ["Qwen3_5MoeForCausalLM"],
     "model_type": "qwen3_5_moe_text",
+    "full_attention_interval": 4,
 }
 GEMMA_3 = {
     "architectures": ["Gemma3ForConditionalGeneration"],
     "model_type": "gemma3",
     "text_config": configs.INVENTED["sliding"],
+    "vision_config": {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12},
 }
 KIMI_LINEAR = {
     "architectures": ["KimiLinearForCausalLM"],
@@ -56,6 +60,16 @@ KIMI_LINEAR = {
         "short_conv_kernel_size": 4,
     },
 }
+BLOOM = DENSE | {"architectures": ["BloomForCausalLM"], "model_type": "bloom"}
+FALCON = {key: value for key, value in DENSE.items() if key != "head_dim"} | {
+    "architectures": ["FalconForCausalLM"],
+    "model_type": "falcon",
+}
+OF_MLA = (
+    *(support.MLA, support.OTHER_SPARSE_MLA, support.QUANTISED_MLA_CACHE, support.TRITON_MLA),
+    *(support.DCP, support.VLLM_ALL_TO_ALL_MERGE),
+)
+BALANCED = "-tp 2 -ep --enable-eplb"
 GRAPHS = {"HWPLUGIN_ASCEND_GRAPHS": "1"}
 POOLING_MODULES = [{"path": "pool", "type": "sentence_transformers.models.Pooling"}]
 EMBEDDING_FILES = {"modules.json": POOLING_MODULES, "pool/config.json": {"pooling_mode": "mean"}}
@@ -91,6 +105,11 @@ LINES = {
         config=MLA | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 32},
     ),
     "uneven heads": Line(support.UNEVEN_HEADS, config=DENSE | {"v_head_dim": 32}),
+    "bloom": Line(support.ALIBI, config=BLOOM),
+    "falcon with alibi": Line(support.ALIBI, config=FALCON | {"alibi": True}),
+    "falcon with rope": Line(None, config=FALCON | {"alibi": False}),
+    "images": Line(support.IMAGES, config=configs.VISION),
+    "no images": Line(None, "--language-model-only", config=configs.VISION),
     "two-way images": Line(support.TWO_WAY_IMAGES, config=GEMMA_3),
     "text alone": Line(None, "--language-model-only", config=GEMMA_3),
     "delta net": Line(support.DELTA_NET, config=configs.HYBRID),
@@ -102,6 +121,7 @@ LINES = {
     "embedding name": Line(support.POOLING, config=DENSE | {"architectures": ["LlamaModel"]}),
     "embedding files": Line(support.POOLING, config=DENSE, files=EMBEDDING_FILES),
     "generate anyway": Line(None, "--runner generate", config=DENSE, files=EMBEDDING_FILES),
+    "wide range": Line(support.WIDE_RANGE, config=configs.INVENTED["sliding"]),
     "float32": Line(support.FLOAT32, "--dtyp float32"),
     "float16": Line(support.FLOAT16, "--dtype half"),
     "bfloat16": Line(support.BFLOAT16, "--dtype bfloat16"),
@@ -174,7 +194,10 @@ LINES = {
         settings={"HWPLUGIN_DCP_MERGE": "vllm"},
     ),
     "pcp": Line(support.PCP, "-pcp 2"),
-    "eplb": Line(support.EPLB, layout="-tp 2 -ep --enable-eplb"),
+    "eplb": Line(support.EPLB, layout=BALANCED),
+    "eplb, w8a8": Line(support.EPLB, layout=BALANCED, config=quantised(MOE, configs.W8A8)),
+    "eplb, int4": Line(support.EPLB, layout=BALANCED, config=quantised(MOE, configs.INT4)),
+    "round robin": Line(None, "--expert-placement-strategy round_robin", "-tp 2 -ep"),
     "deepep": Line(
         support.GPU_EXPERT_TRANSPORTS, "--all2all-backend deepep_low_latency", config=MOE
     ),
@@ -199,12 +222,12 @@ def models(tmp_path_factory):
     }
 
 
-def front_end_errors(models, folder, settings):
+def front_end_errors(models, folder, settings, lines=LINES):
     """For each line, its engine's error or None."""
     report = folder / "errors.json"
     cases = {
         name: ([models[name], *line.layout.split(), *line.words(models[name])], line.settings)
-        for name, line in LINES.items()
+        for name, line in lines.items()
     }
     command = [sys.executable, "-m", "tests.e2e.front_end", report, json.dumps(cases)]
     environment = child_environment(**settings)
@@ -250,6 +273,43 @@ def test_the_planner_and_the_engine_agree(engine_errors, models, name):
     assert planned == ["A plan cannot pass -pcp on to `vllm serve`." if name == "pcp" else refusal]
 
 
+def without_mla(line):
+    """So that a chip which lacks MLA gets as far as the line's own feature."""
+    changes = {key: value for key, value in line.config.items() if MLA.get(key) != value}
+    needs_mla = line.feature in OF_MLA or MTP in line.flags or "architectures" in changes
+    return line if needs_mla else replace(line, config=MOE | changes)
+
+
+@pytest.mark.parametrize("chip", [ascend.ATLAS_310P, ascend.ASCEND_950], ids=lambda chip: chip.name)
+def test_they_agree_on_a_chip_that_serves_less(tmp_path, chip):
+    """A line may ask for several features that it lacks, and the engine names only the first."""
+    lines = LINES
+    if support.MLA.is_refused_by(chip):
+        lines = {name: without_mla(line) for name, line in LINES.items()}
+    lines = {
+        name: replace(line, settings=line.settings | {"HWPLUGIN_ASCEND_950": "1"})
+        for name, line in lines.items()
+        if name != "pcp"
+    }
+    models = {
+        name: line.write_model(tmp_path / str(n)) for n, (name, line) in enumerate(lines.items())
+    }
+    device = tmp_path / "device.json"
+    device.write_text(json.dumps(ANY_NPU | {"chip": chip.name}))
+    settings = TARGETS["ascend-emulated"].on_chip(chip.name).settings()
+    errors = front_end_errors(models, tmp_path, settings, lines)
+
+    planned = {name: planners_refusals(lines[name], models[name], str(device)) for name in lines}
+    assert {name for name in lines if planned[name]} == {name for name in lines if errors[name]}
+    for name, line in lines.items():
+        assert not errors[name] or any(refusal in errors[name] for refusal in planned[name]), name
+        if line.feature and line.feature.is_refused_by(chip):
+            refusal = f"{line.feature.refusal('ascend', chip)} {line.feature.remedy}"
+            own_limit = str(chip.limits.most_requests)
+            assert refusal.replace(str(ascend.MAX_REQUESTS), own_limit) in planned[name]
+    assert any(f"on the {chip.name}" in (error or "") for error in errors.values())
+
+
 @pytest.mark.skipif(HAS_NVIDIA_GPU, reason="the stub would meet a real driver")
 def test_they_agree_on_a_simulated_nvidia_card(models, tmp_path):
     """Most refusals there are vLLM's own, so the words differ."""
@@ -263,5 +323,6 @@ def test_they_agree_on_a_simulated_nvidia_card(models, tmp_path):
     by_engine = {name for name, error in errors.items() if error}
     by_planner = {name for name in LINES if planners_refusals(LINES[name], models[name], "h200")}
     assert by_engine == {"modelslim", "micro-batches", "int8 cache"}
-    # A worker refuses float32 when it finds no MLA kernel, and no plan can hold -pcp.
-    assert by_planner == by_engine | {"float32", "pcp"}
+    # A worker refuses float32 when it finds no MLA kernel, and EPLB when it has chosen the experts'
+    # kernels. No plan can hold -pcp.
+    assert by_planner == by_engine | {"float32", "eplb, w8a8", "eplb, int4", "pcp"}

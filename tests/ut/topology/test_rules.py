@@ -75,6 +75,16 @@ def test_what_vllm_allows_is_valid(config, flags, layout):
     assert verdict(config, flags=flags, **layout).problems == ()
 
 
+@pytest.mark.parametrize("device", ["ascend-910b", "host"])
+@pytest.mark.parametrize("scheme", [W8A8, INT4, AWQ], ids=["w8a8", "int4", "awq"])
+def test_our_own_expert_layers_balance_quantised_experts(device, scheme):
+    assert verdict(quantised(MOE, scheme), device, **EPLB | {"tp": 2}).problems == ()
+
+
+def test_a_chip_without_images_serves_a_vision_models_text():
+    assert verdict(VISION, "ascend-310p", "--language-model-only").is_valid
+
+
 def test_finer_scales_are_a_warning_where_the_card_can_use_them():
     assert rules(verdict(FP8_MOE, "l40s", tp=8).warnings) == {"slow_kernel"}
     assert rules(verdict(quantised(MOE, GPTQ), "a100-80gb", tp=8).warnings) == {"slow_kernel"}
@@ -141,6 +151,10 @@ def test_a_cache_that_no_kernel_reads(config, flags):
         ("ascend-910b", DENSE, "--dtype float32", {}, "float32"),
         ("ascend-910b", DENSE, "", {"tp": 16, "dcp": 2}, "without MLA"),
         ("ascend-310p", MOE, "", EPLB, "load balancing"),
+        ("ascend-310p", VISION, "", {}, "images in a request on the 310P. Pass --language-model"),
+        ("ascend-310p", SLIDING, "", {}, "overflow float16"),
+        ("host", DENSE | {"architectures": ["BloomForCausalLM"]}, "", {}, "ALiBi"),
+        ("ascend-910b", DENSE | {"alibi": True}, "", {}, "ALiBi"),
     ],
 )
 def test_our_backends_limits(device, config, flags, layout, feature):

@@ -1,5 +1,7 @@
 """The capability table, against the manual and the chips' records."""
 
+import re
+import textwrap
 from dataclasses import replace
 
 import pytest
@@ -18,7 +20,7 @@ from hwplugin.topology.models.config import find_model
 from hwplugin.topology.serving.layout import Layout
 from hwplugin.topology.usage import Usage
 from tests.environment import REPOSITORY
-from tests.ut.topology.configs import MLA, make_judge, verdict
+from tests.ut.topology.configs import DENSE, MLA, make_judge, verdict
 
 CHIPS = [chip for record in RECORDS.values() for chip in record.chips]
 
@@ -48,13 +50,25 @@ def test_every_ability_has_one_feature():
     assert [feature.ability for feature in support.FEATURES] == list(Ability)
 
 
-@pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.name)
+def manuals_chip():
+    page = (REPOSITORY / "docs/architecture.md").read_text()
+    names = dict(vars(ascend))
+    exec(textwrap.dedent(re.search(r"(?s)```python\n( *A4 = .*?)```", page)[1]), names)
+    return names["A4"]
+
+
+def test_the_manuals_chip_serves_a_plain_command_line():
+    usage = usage_of(make_judge(DENSE, "ascend-910b").case(Layout(tp=2)))
+    assert support.refused(usage, manuals_chip()) == []
+
+
+@pytest.mark.parametrize("chip", [*CHIPS, manuals_chip()], ids=lambda chip: chip.name)
 def test_every_refusal_is_enforced_and_has_a_remedy(chip):
     listed = [ability for abilities in chip.support.values() for ability in abilities]
     assert len(listed) == len(set(listed))
     for feature in (one for one in support.FEATURES if one.is_refused_by(chip)):
         assert feature.remedy
-        assert feature.is_used or feature in (support.IMAGES, support.MEDIA), "in a request"
+        assert feature.is_used or feature is support.MEDIA, "in a request"
 
 
 def test_a_chips_record_decides_the_refusal():

@@ -53,8 +53,15 @@ def assert_attributes_are(result, printed):
             ["--nodes=2", "--objective=latency"],
         ),
         ("plan", "ascend-910b", {}, []),
+        ("check", "ascend-910c", {"tp": 16, "weights": "w8a8"}, ["-tp", "16", "--weights=w8a8"]),
+        (
+            "plan",
+            "h200",
+            {"nodes": 2, "split": "always", "input_len": 2000, "output_len": 200},
+            ["--nodes=2", "--split=always", "--input-len=2000", "--output-len=200"],
+        ),
     ],
-    ids=["works", "invalid", "too large", "options", "plan", "nothing works"],
+    ids=["works", "invalid", "too large", "options", "plan", "nothing works", "weights", "split"],
 )
 def test_a_result_is_what_the_command_prints(command, device, options, flags, capfd):
     result = getattr(hwplugin, command)(EXAMPLE, device=device, **options)

@@ -112,6 +112,8 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
         "Qwen3NextForCausalLM": _QWEN_HYBRID,
         "Qwen3VLForConditionalGeneration": Family(tower="refuses"),
         "Qwen3VLMoeForConditionalGeneration": replace(_QWEN_MOE, tower="refuses"),
+        "Qwen3_5ForCausalLM": _QWEN_HYBRID,
+        "Qwen3_5MoeForCausalLM": _QWEN_HYBRID,
         "Qwen3_5ForConditionalGeneration": replace(_QWEN_HYBRID, tower="refuses"),
         "Qwen3_5MoeForConditionalGeneration": replace(_QWEN_HYBRID, tower="refuses"),
     }

@@ -128,6 +128,14 @@ def test_the_vision_tower_counts_unless_left_out():
     assert weights(VISION) > weights(DENSE) + 2 * 24 * 12 * 768**2
 
 
+@pytest.mark.parametrize("family", ["Qwen3_5", "Qwen3_5Moe"])
+def test_qwen3_5_without_its_tower_is_sized_as_the_text_of_one_with(family):
+    text = HYBRID | {"architectures": [f"{family}ForCausalLM"]}
+    whole = VISION | {"architectures": [f"{family}ForConditionalGeneration"], "text_config": text}
+    assert verdict(text).memory == verdict(whole, flags="--language-model-only").memory
+    assert read_model(text).doubts == ()
+
+
 def test_the_offload_named_is_the_least_that_fits():
     needed = verdict(LARGE).offload_gb
     assert verdict(LARGE, flags=f"--cpu-offload-gb {needed}").works

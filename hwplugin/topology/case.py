@@ -190,12 +190,16 @@ class Case:
         return round_up(self.model.vocab, VOCAB_PADDING)
 
     @property
-    def loads_tower(self) -> bool:
-        """vLLM leaves it out where a prompt may hold none of its inputs."""
+    def takes_media(self) -> bool:
+        """vLLM serves the text alone where a prompt may hold none of the tower's inputs."""
         name = self.model.architecture
         media = next((own for start, own in _MEDIA.items() if name.startswith(start)), _USUAL_MEDIA)
         is_unused = self.options.language_model_only or self.options.refused_media.issuperset(media)
-        return self.model.tower is not None and not is_unused
+        return self.model.has_vision and not is_unused
+
+    @property
+    def loads_tower(self) -> bool:
+        return self.model.tower is not None and self.takes_media
 
     @property
     def splits_tower(self) -> bool:

@@ -51,7 +51,7 @@ class Usage:
     has_our_indexer: bool = False
     has_uneven_heads: bool = False
     has_alibi: bool = False
-    has_images: bool = False  # a vision tower, without --language-model-only
+    has_images: bool = False  # a vision tower, with inputs that a prompt may hold
     has_two_way_images: bool = False
     has_experts: bool = False
     is_hybrid: bool = False

@@ -94,7 +94,9 @@ def usage_of(config: "VllmConfig") -> Usage:
 def _has_images(model: "ModelConfig") -> bool:
     media = model.multimodal_config
     has_tower = getattr(model.hf_config, "vision_config", None) is not None
-    return has_tower and media is not None and not media.language_model_only
+    if not has_tower or media is None or media.language_model_only:
+        return False
+    return model.supports_multimodal_inputs
 
 
 def _drafts(config: "VllmConfig") -> Drafts | None:

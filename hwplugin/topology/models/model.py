@@ -146,6 +146,7 @@ class Model:
     checkpoint_method: str = ""  # vLLM's name for it. Empty too where floats are quantised at load
     overflows_float16: bool = False
     has_alibi: bool = False
+    has_vision: bool = False  # also where the planner cannot size the tower
 
     @cached_property
     def formats(self) -> frozenset[Format]:

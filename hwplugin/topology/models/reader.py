@@ -40,7 +40,7 @@ _GENERATING_ENDINGS = (
     *("MiDashengLMModel", "MossAudioModel", "UltravoxModel"),
 )
 _TWO_WAY_IMAGE_TYPES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
-_ALWAYS_ALIBI = ("BloomForCausalLM", "Step1ForCausalLM")
+_ALWAYS_ALIBI = ("BloomForCausalLM", "BloomModel", "Step1ForCausalLM")
 FLOAT16_OVERFLOWS = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 _SEARCHED_WIDTH_UNIT = 256
 MAX_WIDENING = 1024
@@ -82,6 +82,7 @@ def read_model(config: Mapping[str, Any]) -> Model:
         for index, layer in enumerate(shapes)
     ]
     model_type = top.get("", "model_type")
+    vision = _vision_section(top, architecture)
     method = methods.loading_method(quantisation.method, quantisation.algorithm, model_type)
     return Model(
         architecture=architecture,
@@ -97,7 +98,8 @@ def read_model(config: Mapping[str, Any]) -> Model:
         kinds=tuple(kinds),
         layers=tuple(layers[:depth]),
         draft_layers=tuple(layers[depth:]),
-        tower=_read_tower(top.section("vision_config"), hidden),
+        tower=_read_tower(vision, hidden),
+        has_vision=bool(vision.values),
         quantisation=quantisation.method,
         has_fp8_cache=quantisation.has_fp8_cache,
         is_mla=("kv_lora_rank" in text and WITHOUT_MLA not in text) or "o_groups" in text,
@@ -236,6 +238,12 @@ def _context(text: Section) -> int:
     ):
         return int(context * factor)
     return context
+
+
+def _vision_section(top: Section, architecture: str) -> Section:
+    """--hf-overrides may name the text model inside a vision model, and leave its tower unused."""
+    is_text_model = architecture in FAMILIES and architecture.endswith("ForCausalLM")
+    return Section({}) if is_text_model else top.section("vision_config")
 
 
 def _read_tower(vision: Section, text_hidden: int) -> Tower | None:

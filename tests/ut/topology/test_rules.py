@@ -81,8 +81,16 @@ def test_our_own_expert_layers_balance_quantised_experts(device, scheme):
     assert verdict(quantised(MOE, scheme), device, **EPLB | {"tp": 2}).problems == ()
 
 
-def test_a_chip_without_images_serves_a_vision_models_text():
-    assert verdict(VISION, "ascend-310p", "--language-model-only").is_valid
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (VISION, "--language-model-only"),
+        (VISION, "--limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video 0"),
+        (VISION | {"architectures": ["Qwen3ForCausalLM"]}, ""),
+    ],
+)
+def test_a_chip_without_images_serves_a_vision_models_text(config, flags):
+    assert verdict(config, "ascend-310p", flags).is_valid
 
 
 def test_finer_scales_are_a_warning_where_the_card_can_use_them():
@@ -152,8 +160,10 @@ def test_a_cache_that_no_kernel_reads(config, flags):
         ("ascend-910b", DENSE, "", {"tp": 16, "dcp": 2}, "without MLA"),
         ("ascend-310p", MOE, "", EPLB, "load balancing"),
         ("ascend-310p", VISION, "", {}, "images in a request on the 310P. Pass --language-model"),
+        ("ascend-310p", VISION | {"vision_config": {"width": 1152}}, "", {}, "images"),
         ("ascend-310p", SLIDING, "", {}, "overflow float16"),
         ("host", DENSE | {"architectures": ["BloomForCausalLM"]}, "", {}, "ALiBi"),
+        ("host", DENSE | {"architectures": ["BloomModel"]}, "", {}, "ALiBi"),
         ("ascend-910b", DENSE | {"alibi": True}, "", {}, "ALiBi"),
     ],
 )

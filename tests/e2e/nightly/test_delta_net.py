@@ -65,6 +65,18 @@ def test_drafts(portable, tiny_model, name, method, flags):
         assert portable.gap_on(engine, reference, prompts[:2], 24) > portable.tolerance
 
 
+def test_data_parallel_experts(portable, tiny_model, hosts):
+    """An idle engine runs dummy steps beside a busy one, and those must spare its cached states."""
+    model = tiny_model("qwen3_5_moe_text", **portable.smooth_routing)
+    reference = parity.load_reference(model)
+    flags = ("-dp", 2, "-ep", "--api-server-count", 1)
+    with portable.start(model, *FLAGS, *flags, devices=2, host=hosts[0]) as engine:
+        assert portable.gap_on(engine, reference, [*PROMPTS, LONG, LONG]) <= portable.tolerance
+        assert min(engine.metric_by_engine("request_success_total").values()) > 0
+        assert portable.gap_on(engine, reference, PROMPTS[:1], 24) <= portable.tolerance
+        assert_a_prefix_is_reused(portable, engine, reference, LONG)
+
+
 @pytest.mark.host_only
 def test_a_pipeline_that_preempts(start_engine, tiny_model):
     layers = ["linear_attention", "full_attention"] * 2

@@ -110,6 +110,24 @@ def test_w8a16_with_offsets_on_an_npu(start_npu_engine, npu, tiny_model, tmp_pat
         )
 
 
+def test_linear_attention(portable, tiny_model, tmp_path):
+    def kind_of(module):
+        is_quantised = module.endswith(("_proj", "in_proj_qkv", "in_proj_z"))
+        return "W8A8_DYNAMIC" if is_quantised else "FLOAT"
+
+    # With the usual, larger weights, int8 activations move transformers' own results by 0.053.
+    source = tiny_model("qwen3_5_moe_text", initializer_range=0.04, **portable.smooth_routing)
+    folder = written.write(source, tmp_path / "model", kind_of)
+    reference = decoded.reference(folder, tmp_path)
+    tolerance = portable.tolerance if portable.is_exact else TOLERANCES["int8"]
+    with portable.start(folder, *npu_checks.FLAGS, "-tp", 2, "-ep") as engine:
+        integers, floats = checks.matrices_read(engine)
+        assert (integers > 0, floats > 0) == (not portable.is_exact, portable.is_exact)
+        assert portable.gap_on(engine, reference) <= tolerance
+        portable.plant(engine, "keep_stale_linear_states")
+        assert portable.gap_on(engine, reference, npu_checks.PROMPTS[:2] * 8, 1) > tolerance
+
+
 def test_glm_with_a_quantised_draft_and_its_rotation(start_npu_engine, tiny_model, tmp_path):
     source = speculation.with_mtp(tiny_model(**npu_checks.GLM_SPARSE))
     folder = written.write(source, tmp_path / "model")

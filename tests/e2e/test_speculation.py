@@ -1,4 +1,4 @@
-"""Speculation changes no output. nightly/test_speculation.py has more layouts and models."""
+"""Speculation changes no output. nightly/test_speculation.py has MTP, layouts and more models."""
 
 import pytest
 
@@ -43,6 +43,5 @@ def assert_no_output_changes(start_engine, model, plain, *flags, **settings):
         speculation.assert_a_padded_prompt_is_echoed(engine)
 
 
-@pytest.mark.parametrize(("method", "layout"), [("ngram", ()), ("mtp", ("-tp", 2, "-dcp", 2))])
-def test_speculation(start_engine, model, plain, method, layout):
-    assert_no_output_changes(start_engine, model, plain, *speculation.flags(method), *layout)
+def test_ngram_speculation(start_engine, model, plain):
+    assert_no_output_changes(start_engine, model, plain, *speculation.flags("ngram"))

@@ -19,6 +19,7 @@ def name_of(value):
     [
         ("mtp", (), {}),
         ("ngram", DCP, {}),
+        ("mtp", DCP, {}),
         ("mtp", DCP, {"HWPLUGIN_MLA_BACKEND": "triton"}),
         ("mtp", ("-pp", 2), {}),
         ("mtp", ("--no-async-scheduling",), {}),

@@ -1,15 +1,50 @@
-"""Tuned sparse MLA, and what the engine does when it cannot trust a tune file or a kernel."""
+"""`vllm serve` through our Triton kernels, with the tilings of a tune file, sound or not."""
 
 import pytest
 
 from hwplugin.errors import HwpluginError
-from hwplugin.kernels.mla.tiling import INTERPRETER, Workload, default_tiling
+from hwplugin.kernels.mla.tiling import INTERPRETER, TUNED_PAGE_SIZE, Workload, default_tiling
 from tests import tune_files
-from tests.e2e.test_tuned import assert_parity_through, assert_tuned_tilings_serve, serve_with
+from tests.e2e import layouts, parity
 
 pytestmark = pytest.mark.host_only
 
+BACKENDS = {"dense": "HWPLUGIN_TRITON_MLA", "sparse": "HWPLUGIN_TRITON_SPARSE_MLA"}
+# The second is longer than the tiny indexer's choice, and than a tile of keys.
+PROMPTS = parity.random_prompts([5, 70], 500)
+NEW_TOKENS = 4
 BUILT_IN = default_tiling(INTERPRETER, Workload("dense", "plain", 4))
+
+
+def serve_with(start_engine, model, folder, *flags):
+    settings = {"HWPLUGIN_MLA_BACKEND": "triton", "HWPLUGIN_CACHE_DIR": str(folder)}
+    pages = ("--block-size", TUNED_PAGE_SIZE)
+    return start_engine(model, *layouts.FLAGS, *pages, *flags, **settings)
+
+
+def assert_parity_through(engine, model, family, tiling):
+    assert all(x["attention"] == [BACKENDS[family]] for x in engine.ask_workers("describe"))
+    assert "reference on cpu" in engine.log, "the start-up check must run whatever the file says"
+    engine.ask_workers("watch_attention_kernels")
+    parity.assert_parity(parity.load_reference(model), engine.greedy(PROMPTS, NEW_TOKENS))
+    options = tiling.kernel_options(512)
+    for launched in engine.ask_workers("launched_options", *options):
+        assert launched == {family: [list(options.values())]}
+
+
+def assert_tuned_tilings_serve(start_engine, tiny_model, tmp_path, name, family):
+    path = tune_files.write(tmp_path)
+    workload = Workload(family, "plain", 16)
+    tuned = tune_files.last_candidates()[workload]
+    assert tuned != default_tiling(INTERPRETER, workload)
+    with serve_with(start_engine, tiny_model(name), tmp_path) as engine:
+        assert f"tuned tilings from {path}" in engine.log
+        assert "failed its start-up check" not in engine.log
+        assert_parity_through(engine, tiny_model(name), family, tuned)
+
+
+def test_the_tuned_tilings_serve_dense_mla(start_engine, tiny_model, tmp_path):
+    assert_tuned_tilings_serve(start_engine, tiny_model, tmp_path, "deepseek_v3", "dense")
 
 
 def test_the_tuned_tilings_serve_sparse_mla(start_engine, tiny_model, tmp_path):

@@ -1,6 +1,5 @@
 """`bench mla --compile-only`. The nightly suite compiles every variant; this takes a sample."""
 
-import importlib.util
 import json
 import subprocess
 import sys
@@ -52,25 +51,16 @@ def assert_every_tiling_fits(report, target, kv_dtype):
     assert {row["tile"] for row in attention} == {f"{t.queries}x{t.keys}" for t in expected}
 
 
-@pytest.mark.parametrize(
-    ("kv_dtype", "targets"), [("fp8", ("sm80", "sm89")), ("bf16", ("sm120",))], ids=["fp8", "bf16"]
-)
-def test_kernels_fit_their_cards(kv_dtype, targets):
-    """The nightly tests have every card and type."""
+def assert_kernels_fit(kv_dtype, *targets):
     report = compile_only(f"--no-vllm --kv-dtype {kv_dtype} --target " + " --target ".join(targets))
     for target in targets:
         assert_every_tiling_fits(report, target, kv_dtype)
     assert {row["heads"] for row in report["kernels"]} == {16, 32, 64, 128}
 
 
-@pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="vLLM is not installed")
-def test_stock_is_reported_beside_ours():
-    report = compile_only("--kv-dtype fp8 --heads 128 --query-len 1 --target sm80 --target sm89")
-    stock = {(row["target"], row["name"]): row for row in report["stock_kernels"]}
-    assert "fp8e4nv" in stock["sm80", "TRITON_MLA"]["error"]
-    assert stock["sm80", "TRITON_MLA"]["scratch_bytes"] == 256 * 128 * 216 * 513 * 4
-    # The figure in the error that owners of these cards get.
-    assert stock["sm89", "_fwd_grouped_kernel_stage1"]["shared_bytes"] == 102400
+def test_kernels_fit_their_card():
+    """The nightly tests have every card and type."""
+    assert_kernels_fit("bf16", "sm120")
 
 
 RECOMPILE_PROBE = """

@@ -10,6 +10,9 @@ from hwplugin.harness.server import VLLM_COMMAND, running_server
 from tests.environment import REPOSITORY, child_environment
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# A mirror of the Hub may resolve a bare name to a commit whose files it cannot list. vLLM then
+# finds no tokenizer. On the Hub itself this is the default.
+MAIN_BRANCH = ("--revision", "main")
 TOP_LOGPROBS = 5
 
 
@@ -86,6 +89,8 @@ def serve(model, *flags, log, host=None, **settings):
     """On this machine's loopback, or on that of one of `hosts`."""
     environment = engine_environment(host, **settings)
     command = host.vllm_command if host else VLLM_COMMAND
+    if model == SMOLLM2:
+        flags = (*MAIN_BRANCH, *flags)
     with (
         host.entered() if host else contextlib.nullcontext(),
         running_server(str(model), _with_probe(flags), log, environment, command) as server,

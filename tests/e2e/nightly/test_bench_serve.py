@@ -6,7 +6,7 @@ from hwplugin.bench import serve
 from hwplugin.cli.bench_serve import print_report
 from hwplugin.errors import HwpluginError
 from hwplugin.harness.server import running_server
-from tests.e2e.engine import SMOLLM2
+from tests.e2e.engine import MAIN_BRANCH, SMOLLM2
 from tests.environment import child_environment
 
 pytestmark = pytest.mark.host_only
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.host_only
 def test_both_sides_generate_what_was_asked_for(monkeypatch, capsys):
     monkeypatch.setenv("HWPLUGIN_BACKEND", "host")
     workload = serve.Workload("small", 3, (2, 9), (2, 5), target_ratio=None)
-    report = serve.compare_with_transformers(SMOLLM2, "bfloat16", 1, print, [workload])
+    report = serve.compare_with_transformers(SMOLLM2, "bfloat16", 1, print, [workload], MAIN_BRANCH)
     [row] = report["workloads"]
     speeds = row["hwplugin_tokens_per_s"], row["transformers_tokens_per_s"]
     assert min(speeds) > 0

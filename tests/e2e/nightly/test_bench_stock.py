@@ -7,7 +7,7 @@ from hwplugin.bench.serve_stock import Workload, compare_with_stock
 from hwplugin.cli.bench_serve import plot_report, print_report
 from hwplugin.errors import HwpluginError
 from hwplugin.harness.server import running_server
-from tests.e2e.engine import SMOLLM2
+from tests.e2e.engine import MAIN_BRANCH, SMOLLM2
 from tests.e2e.saved_runs import ratios_of
 
 pytestmark = pytest.mark.host_only
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.host_only
 SMALL, TOO_LONG = Workload(2, 16, 4), Workload(1, 254, 4)
 SMOLLM2_VOCABULARY = 49_152
 FLAGS = ("--max-model-len", "256", "--served-model-name", "other", "--tokenizer", SMOLLM2)
+FLAGS += (*MAIN_BRANCH, "--tokenizer-revision", "main")
 
 
 @pytest.fixture(autouse=True)

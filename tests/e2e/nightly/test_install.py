@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from hwplugin.harness.server import running_server
-from tests.e2e.engine import SMOLLM2, Engine
+from tests.e2e.engine import MAIN_BRANCH, SMOLLM2, Engine
 from tests.environment import REPOSITORY, child_environment
 from tests.ut.topology.configs import DENSE
 
@@ -74,7 +74,7 @@ def test_a_fresh_install_builds_its_c_code_and_answers(tmp_path, monkeypatch, so
     log, cache = tmp_path / "server.log", tmp_path / "cache"
     # Neither an earlier build nor the checkout may stand in for what was installed.
     environment = child_environment(HWPLUGIN_CACHE_DIR=str(cache), PYTHONPATH="")
-    with running_server(SMOLLM2, [], log, environment, ["env/bin/vllm"]) as server:
+    with running_server(SMOLLM2, MAIN_BRANCH, log, environment, ["env/bin/vllm"]) as server:
         answer = Engine(server).chat("What is the capital of France?", temperature=0, max_tokens=16)
     assert "Paris" in answer
     assert "hwplugin uses HWPLUGIN_HOST_ATTN" in log.read_text()

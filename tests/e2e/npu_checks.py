@@ -1,5 +1,6 @@
 """What the default and the nightly tests of the Ascend backend both check."""
 
+import json
 import os
 
 from tests.e2e import parity
@@ -8,6 +9,9 @@ from tests.e2e.tiny_models import VOCAB_SIZE
 # Small steps, so that prompts are chunked. With DCP, a cached prefix is 256 tokens or more.
 FLAGS = ("--skip-tokenizer-init", "--max-num-batched-tokens", 96, "--max-num-seqs", 16)
 SMALL_CACHE = ("--kv-cache-memory-bytes", "64M")
+# Experts move within one short request, and some have copies.
+BALANCING = {"window_size": 4, "step_interval": 8, "num_redundant_experts": 4}
+EPLB_FLAGS = ("-tp", 2, "-ep", "--enable-eplb", "--eplb-config", json.dumps(BALANCING))
 PROMPTS = parity.random_prompts((1, 15, 126, 300), VOCAB_SIZE)
 # Of the mean gap. A rounding that changes a token's experts makes single gaps large.
 TOLERANCES = {"float16": 0.01, "bfloat16": 0.04, "int8": 0.035}

@@ -333,13 +333,11 @@ def test_eplb(start_npu_engine, tiny_model, is_int8):
     served = model = tiny_model(**DEEPSEEK)
     if is_int8:
         served, model = w8a8.quantise(model)
-    balancing = {"window_size": 4, "step_interval": 8, "num_redundant_experts": 4}
-    flags = ("-tp", 2, "-ep", "--enable-eplb", "--eplb-config", json.dumps(balancing))
     tolerance, reference = (
         TOLERANCES["int8" if is_int8 else "float16"],
         parity.load_reference(model),
     )
-    with start_npu_engine(served, *HALF, *flags) as engine:
+    with start_npu_engine(served, *HALF, *checks.EPLB_FLAGS) as engine:
         assert uses(engine, "graphs")
         before = engine.ask_workers("local_experts")
         assert checks.mean_gap(engine, reference, PROMPTS[:3], 32) <= tolerance

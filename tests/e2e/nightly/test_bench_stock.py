@@ -15,7 +15,7 @@ pytestmark = pytest.mark.host_only
 SMALL, TOO_LONG = Workload(2, 16, 4), Workload(1, 254, 4)
 SMOLLM2_VOCABULARY = 49_152
 FLAGS = ("--max-model-len", "256", "--served-model-name", "other", "--tokenizer", SMOLLM2)
-FLAGS += (*MAIN_BRANCH, "--tokenizer-revision", "main")
+FLAGS += MAIN_BRANCH
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,5 @@
 """FP8 and int4 checkpoints against transformers on their decoded weights."""
 
-import json
-
 import pytest
 
 from tests.e2e import npu_checks, speculation
@@ -94,9 +92,7 @@ def test_fp8_with_a_quantised_draft(portable, tiny_model, tmp_path, model, add_d
 def test_eplb_moves_the_scales_with_their_experts(portable, tmp_path, name):
     folder = llmcompressor.RECIPES[name](**portable.smooth_routing)
     reference = decoded.reference(folder, tmp_path, llmcompressor.decode(folder))
-    balancing = {"window_size": 4, "step_interval": 8, "num_redundant_experts": 4}
-    flags = ("-tp", 2, "-ep", "--enable-eplb", "--eplb-config", json.dumps(balancing))
-    with portable.start(folder, *npu_checks.FLAGS, *flags) as engine:
+    with portable.start(folder, *npu_checks.FLAGS, *npu_checks.EPLB_FLAGS) as engine:
         if "converts FP8 weights to int8" in engine.log:
             decoded.round_to_int8(reference)
         before = engine.ask_workers("local_experts")

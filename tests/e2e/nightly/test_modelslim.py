@@ -86,9 +86,7 @@ def test_on_an_npu(start_npu_engine, npu, tmp_path, name, layout, operators, fau
 def test_redundant_experts_on_an_npu(start_npu_engine, tmp_path):
     folder = RECIPES["rotated experts"]()
     reference = decoded.reference(folder, tmp_path)
-    balancing = {"window_size": 4, "step_interval": 8, "num_redundant_experts": 4}
-    flags = ("-tp", 2, "-ep", "--enable-eplb", "--eplb-config", json.dumps(balancing))
-    with start_npu_engine(folder, *NPU_FLAGS, *flags) as engine:
+    with start_npu_engine(folder, *NPU_FLAGS, *npu_checks.EPLB_FLAGS) as engine:
         assert checks.matrices_read(engine)[1] == 0
         before = engine.ask_workers("local_experts")
         assert npu_checks.mean_gap(engine, reference, new_tokens=16) <= TOLERANCES["int8"]
